@@ -1,0 +1,76 @@
+//! The certificate folder, which the installer and the syncer both write.
+
+use std::path::{Path, PathBuf};
+
+use installer_api::input::Input;
+
+use crate::disk::{self, Context, Lock, Result, Scratch};
+use crate::tree::{self, Tree};
+
+/// Objects are read only while this is held, so that the last writer has the newest content.
+pub async fn lock(dir: &Path) -> Result<Lock> {
+    Lock::take(&dir.join(".lock")).await
+}
+
+/// An object's folder, below a revision's folder or the certificate folder.
+pub fn folder_of(input: &Input) -> PathBuf {
+    Path::new(input.kind.plural()).join(&input.name)
+}
+
+/// The objects whose folders differ from what they should hold. `None` is an object that is gone.
+pub fn outdated<'a, 'b>(
+    dir: &Path,
+    wanted: Vec<(&'a Input, Option<Tree<'b>>)>,
+) -> Result<Vec<(&'a Input, Option<Tree<'b>>)>> {
+    let mut outdated = Vec::new();
+    for (input, tree) in wanted {
+        let path = dir.join(folder_of(input));
+        let is_current = match &tree {
+            Some(tree) => tree.is_at(&path, |_| false)?,
+            None => std::fs::symlink_metadata(&path).if_present("read", &path)?.is_none(),
+        };
+        if !is_current {
+            outdated.push((input, tree));
+        }
+    }
+    Ok(outdated)
+}
+
+/// New folders that are durable, and not yet in place.
+pub struct StagedCerts {
+    dir: PathBuf,
+    staging: Scratch,
+    /// Each object's folder, and whether it is to exist.
+    changes: Vec<(PathBuf, bool)>,
+}
+
+impl StagedCerts {
+    pub fn new(dir: &Path, outdated: &[(&Input, Option<Tree>)]) -> Result<Self> {
+        let staging = Scratch::folder(dir.join(".staging"))?;
+        let mut unsynced = Vec::new();
+        for (index, (_, tree)) in outdated.iter().enumerate() {
+            if let Some(tree) = tree {
+                unsynced.extend(tree.write(&staging.path().join(index.to_string()), 0o755)?);
+            }
+        }
+        tree::sync_all(&unsynced)?;
+        let changes = outdated.iter().map(|(input, tree)| (folder_of(input), tree.is_some())).collect();
+        Ok(Self { dir: dir.into(), staging, changes })
+    }
+
+    /// Swaps each folder in whole, so that a key is never beside another certificate than its own.
+    pub fn publish(self) -> Result<()> {
+        let parents: std::collections::BTreeSet<_> =
+            self.changes.iter().filter_map(|(folder, _)| Some(self.dir.join(folder.parent()?))).collect();
+        parents.iter().try_for_each(|parent| disk::ensure_folder(parent, 0o755))?;
+        for (index, (folder, exists)) in self.changes.iter().enumerate() {
+            let (staged, path) = (self.staging.path().join(index.to_string()), self.dir.join(folder));
+            if *exists {
+                disk::swap_in(&staged, &path)
+            } else {
+                std::fs::rename(&path, staged).doing("remove", &path)
+            }?;
+        }
+        parents.iter().try_for_each(|parent| disk::sync(parent))
+    }
+}

@@ -1,0 +1,108 @@
+//! The node program's command line.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use installer_api::args::InstallArgs;
+use installer_api::logging::Logging;
+use installer_api::report::{Reason, Report};
+use installer_api::signal::termination;
+
+use crate::disk::Context;
+use crate::{Installer, cert_syncer, inspect, monitor, prune, restore};
+
+/// Installs, inspects and restores revisions of a static pod on this node
+#[derive(clap::Parser)]
+#[command(name = crate::PROGRAM, version, args_override_self = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    logging: Logging,
+    /// Where the kubelet reads the cause of a failure
+    #[arg(long, global = true, hide = true, env = "TERMINATION_LOG", default_value = "/dev/termination-log")]
+    termination_log: PathBuf,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Install one revision, so that a crash at any point leaves a whole old or new pod
+    Installer(Box<InstallArgs>),
+    /// Remove the folders of old revisions
+    Prune(prune::Args),
+    /// Keep a certificate folder equal to its ConfigMaps and Secrets
+    CertSyncer(cert_syncer::Args),
+    /// Probe a new pod, and go back to the last good one if it does not start
+    StartupMonitor(monitor::Args),
+    /// Show the live revision, those on disk, hand edits and conflicting files; needs no API server
+    Inspect(inspect::Args),
+    /// Put an earlier revision back; needs no API server
+    Restore(restore::Args),
+    /// Remove a StaticPodSet's pod and revisions from this node
+    Uninstall(prune::UninstallArgs),
+    /// Do nothing until stopped; guard pods run this
+    Idle,
+    /// Copy this program, so that it can run in another image to have that image pulled
+    #[command(hide = true)]
+    CopySelf { to: PathBuf },
+}
+
+impl Cli {
+    /// Runs the command until it ends or is told to stop.
+    pub async fn run(self) -> ExitCode {
+        self.logging.start();
+        // The kubelet makes this file. Outside a pod there is none, and none is made.
+        let tell_kubelet = |report: &Report| {
+            let log = std::fs::OpenOptions::new().write(true).truncate(true).open(&self.termination_log);
+            log.and_then(|mut log| write!(log, "{report}")).ok();
+        };
+        let Err(report) = self.command.run_until_stopped(tell_kubelet).await else { return ExitCode::SUCCESS };
+        tell_kubelet(&report);
+        match report.reason {
+            Reason::InstallerFailed => eprintln!("error: {}", report.message),
+            _ => eprintln!("error: {report}"),
+        }
+        ExitCode::FAILURE
+    }
+}
+
+impl Command {
+    /// No step that changes files awaits in the middle, so a signal cannot cut one in half.
+    async fn run_until_stopped(self, tell_kubelet: impl Fn(&Report)) -> Result<(), Report> {
+        let stopped = termination().map_err(|error| Report::new(Reason::InstallerFailed, error))?;
+        let runs_for_ever = match &self {
+            Self::CertSyncer(_) | Self::Idle => true,
+            Self::StartupMonitor(args) => args.waits_to_be_stopped(),
+            _ => false,
+        };
+        let output = tokio::select! {
+            biased;
+            () = stopped => match runs_for_ever {
+                true => return Ok(()),
+                false => return Err(Report::new(Reason::InstallerFailed, "stopped by a signal")),
+            },
+            output = self.run(tell_kubelet) => output?,
+        };
+        // A closed pipe is no failure.
+        std::io::stdout().write_all(output.as_bytes()).ok();
+        Ok(())
+    }
+
+    async fn run(self, tell_kubelet: impl Fn(&Report)) -> Result<String, Report> {
+        match self {
+            Self::Installer(args) => Installer::new(*args).run().await,
+            Self::Prune(args) => args.run().await,
+            Self::CertSyncer(args) => args.run().await,
+            Self::StartupMonitor(args) => args.run(tell_kubelet).await,
+            Self::Inspect(args) => args.run(),
+            Self::Restore(args) => args.run().await,
+            Self::Uninstall(args) => args.run().await,
+            Self::Idle => std::future::pending().await,
+            Self::CopySelf { to } => {
+                std::fs::copy("/proc/self/exe", &to).doing("write", &to)?;
+                Ok(String::new())
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! `inspect`: what is on this node, with no API server.
+
+use std::path::PathBuf;
+
+use installer_api::names::{self, annotation};
+use installer_api::report::{Reason, Report};
+use installer_api::text::{one_line, some_of};
+use serde_json::Value;
+
+use crate::disk::{self, Result};
+use crate::live::{Author, Live};
+use crate::site::{Site, read_manifest};
+
+#[derive(clap::Args)]
+pub struct Place {
+    /// Where revisions are kept
+    #[arg(long, default_value = names::RESOURCE_DIR, value_name = "DIR")]
+    resource_dir: PathBuf,
+    /// The kubelet's manifest folder
+    #[arg(long, default_value = names::MANIFEST_DIR, value_name = "DIR")]
+    pod_manifest_dir: PathBuf,
+}
+
+impl Place {
+    /// The static pods called `name`, or all of them. There is at least one.
+    pub fn sites(&self, name: Option<&str>) -> Result<Vec<Site>> {
+        let mut sites = Site::discover(&self.resource_dir, &self.pod_manifest_dir)?;
+        sites.retain(|site| name.is_none_or(|name| [site.title(), site.pod_name(), &site.stem].contains(&name)));
+        if sites.is_empty() {
+            let (what, dir) = (name.unwrap_or("any static pod"), self.resource_dir.display());
+            return Err(Report::new(
+                Reason::InstallerFailed,
+                format!("{dir} holds no revision of {what}; check --resource-dir"),
+            ));
+        }
+        Ok(sites)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// One static pod, as NAME or NAMESPACE/NAME [default: all]
+    name: Option<String>,
+    #[command(flatten)]
+    place: Place,
+}
+
+impl Args {
+    pub fn run(self) -> Result<String> {
+        let mut sections = Vec::new();
+        for site in self.place.sites(self.name.as_deref())? {
+            let rows =
+                facts(&site)?.into_iter().map(|(label, fact)| format!("  {label:<11}{}\n", one_line(&fact, 2000)));
+            sections.push(format!("{}\n{}", one_line(site.title(), 400), rows.collect::<String>()));
+        }
+        Ok(sections.join("\n"))
+    }
+}
+
+fn facts(site: &Site) -> Result<Vec<(&'static str, String)>> {
+    let live = Live::read(site)?;
+    let pod = live.main(site);
+    let folder = pod.and_then(|pod| site.folder_of(pod));
+    let mut facts = vec![("Manifest:", site.live().display().to_string())];
+    facts.push((
+        "Live:",
+        match (live.get(&site.manifest_name), &folder) {
+            (None, _) => "none; the file is missing".into(),
+            (Some(_), Some(folder)) => format!("revision {}", folder.revision),
+            (Some(_), None) if pod.is_none() => "none; the file is not a valid Pod".into(),
+            (Some(_), None) => "a manifest from no revision".into(),
+        },
+    ));
+    if let Some((pod, failed)) = pod.and_then(|pod| Some((pod, pod.annotation(annotation::FALLBACK_FOR)?))) {
+        facts.push((
+            "Fallback:",
+            format!("from revision {failed}: {}", pod.annotation(annotation::FALLBACK_MESSAGE).unwrap_or_default()),
+        ));
+    }
+    let installed = folder.as_ref().or(site.folders()?.last()).map(|folder| site.copy_in(&folder.name));
+    let installed = installed.as_deref().map_or(Ok(None), read_manifest)?;
+    match (live.get(&site.manifest_name).map(|file| &file.author), pod.zip(installed.as_ref())) {
+        (Some(Author::OtherSet(other)), _) => {
+            facts.push(("Conflict:", format!("the manifest belongs to the set {other}")))
+        }
+        (Some(Author::Edited | Author::Stranger), Some((pod, installed))) => {
+            let mut paths = Vec::new();
+            differences(installed.value(), pod.value(), "", &mut paths);
+            paths.retain(|path| !path.contains("staticpod.dev/"));
+            facts.push(("Edited:", format!("changed since it was installed, at {}", some_of(&paths, ", "))));
+        }
+        _ => {}
+    }
+    for twin in pod
+        .or(installed.as_ref())
+        .iter()
+        .flat_map(|pod| live.naming(&pod.full_name()).map(str::to_owned).collect::<Vec<_>>())
+    {
+        if twin != site.manifest_name {
+            facts.push((
+                "Conflict:",
+                format!("{} names the same pod; move it out of the folder", site.manifest_dir.join(twin).display()),
+            ));
+        }
+    }
+    let last_good = site.last_good()?;
+    for on_disk in site.folders()? {
+        let is_live = if folder.as_ref() == Some(&on_disk) { " (live)" } else { "" };
+        let is_good = if last_good == Some(site.copy_in(&on_disk.name)) { " (last good)" } else { "" };
+        facts.push(("On disk:", format!("revision {} in {}{is_live}{is_good}", on_disk.revision, on_disk.name)));
+    }
+    for (name, _) in disk::list(&site.kept_dir())?.into_iter().filter(|(name, _)| name.ends_with(&site.manifest_name)) {
+        let path = site.kept_dir().join(name);
+        facts.push((
+            "Kept:",
+            format!("{}{}", path.display(), if last_good.as_ref() == Some(&path) { " (last good)" } else { "" }),
+        ));
+    }
+    Ok(facts)
+}
+
+/// Collects the paths at which two values differ. It shows no value, which may be private.
+pub fn differences(left: &Value, right: &Value, path: &str, found: &mut Vec<String>) {
+    match (left, right) {
+        (Value::Object(left_fields), Value::Object(right_fields)) => {
+            for key in left_fields.keys().chain(right_fields.keys()).collect::<std::collections::BTreeSet<_>>() {
+                differences(&left[key], &right[key], format!("{path}.{key}").trim_start_matches('.'), found);
+            }
+        }
+        (Value::Array(left), Value::Array(right)) if left.len() == right.len() => {
+            for (index, (left, right)) in left.iter().zip(right).enumerate() {
+                differences(left, right, &format!("{path}[{index}]"), found);
+            }
+        }
+        _ if left != right => found.push(path.into()),
+        _ => {}
+    }
+}
