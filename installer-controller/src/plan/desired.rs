@@ -1,0 +1,208 @@
+//! What an operator's resource asks for, in terms that every kind of resource shares.
+
+use std::time::Duration;
+
+use installer_api::input::Input;
+use installer_api::manifest::Manifest;
+use installer_api::names::Names;
+use installer_api::set::OnFailure;
+use installer_api::{Revision, Time};
+use kube::core::{Selector, SelectorExt};
+use serde_json::{Map, Value};
+
+use super::Node;
+
+/// One static pod, where it runs, and how it rolls out.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Desired {
+    /// The namespace of the pod and its inputs.
+    pub namespace: String,
+    /// The static pod's name, without its node's.
+    pub pod_name: String,
+    /// Where the pod comes from.
+    pub source: Source,
+    /// A node runs the pod if any of these matches it.
+    pub selectors: Vec<Selector>,
+    /// Inputs that belong to no revision.
+    pub certs: Option<Certs>,
+    /// A change of this cuts a revision.
+    pub redeploy_reason: String,
+    /// Copied to `status.version` once every node runs the latest inputs.
+    pub version: Option<String>,
+    /// How the rollout behaves.
+    pub policy: Policy,
+    /// What is wrong with the spec. While this is set, no revision is cut and no node is started.
+    pub invalid: Option<String>,
+}
+
+/// Where a pod comes from.
+#[derive(Clone, Debug)]
+pub enum Source {
+    /// A pod template, as in a StaticPodSet. Its `configMap` and `secret` volumes are the inputs,
+    /// and objects are named behind the pod's name.
+    Template {
+        /// `metadata` and `spec`.
+        template: Map<String, Value>,
+        /// The file in the manifest folder, if not `<pod name>-pod.yaml`.
+        manifest_name: Option<String>,
+    },
+    /// The key `pod.yaml` of a ConfigMap, with library-go's names, placeholders and layout.
+    ConfigMap {
+        /// That ConfigMap.
+        name: String,
+        /// The other ConfigMaps and Secrets that are copied with each revision.
+        inputs: Vec<Input>,
+    },
+}
+
+/// Inputs that each install writes in place, and whose change cuts no revision.
+#[derive(Clone, Debug)]
+pub struct Certs {
+    /// Their folder on the node. A relative one is below the resource folder.
+    pub dir: String,
+    /// The objects.
+    pub inputs: Vec<Input>,
+}
+
+/// How many nodes may be unavailable at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Budget {
+    /// This many.
+    Nodes(usize),
+    /// This share of them, rounded down to no less than one.
+    Percent(usize),
+    /// One, and not even first installs overlap. OpenShift's resources allow one target at a time.
+    Serial,
+}
+
+/// How many revisions to keep. `None` is no limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct History {
+    /// Up to the latest, and up to each node's current one.
+    pub succeeded: Option<i32>,
+    /// Up to each node's failed one.
+    pub failed: Option<i32>,
+}
+
+/// How a rollout behaves. The defaults are a StaticPodSet's.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Policy {
+    /// How many nodes may be unavailable at once.
+    pub budget: Budget,
+    /// Unbroken readiness before a node counts. `None` is 0, or 10 s if a container has no readiness probe.
+    pub min_ready: Option<Duration>,
+    /// For the installer, and for the new pod after the old one's grace period.
+    pub deadline: Duration,
+    /// What a node does when its new pod misses that.
+    pub on_failure: OnFailure,
+    /// Whether the node judges a new pod itself. `None` is on for critical pods that it can probe.
+    pub startup_monitor: Option<bool>,
+    /// The port at which an installer tries the other nodes' pods.
+    pub peer_port: Option<u16>,
+    /// Nodes to go on without while they are unreachable.
+    pub skip_unreachable: Vec<String>,
+    /// The delay after a failed installer.
+    pub backoff: backoff_core::Policy,
+    /// Start no further node.
+    pub paused: bool,
+    /// When false, nothing is cut, installed or undone. Nodes are still tracked and revisions pruned.
+    pub managed: bool,
+    /// Run this revision's content instead of the source's.
+    pub pinned: Option<Revision>,
+    /// How many revisions to keep.
+    pub history: History,
+    /// Remove the pod from nodes that leave. Only for a [`Source::Template`].
+    pub uninstall: bool,
+    /// Failures recorded up to this time are retried at once.
+    pub retry_through: Option<Time>,
+    /// This revision may replace manifests that were changed on their nodes.
+    pub overwrite: Option<Revision>,
+    /// Digests of changed manifests that any revision may replace.
+    pub adopted: Vec<String>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            budget: Budget::Nodes(1),
+            min_ready: None,
+            deadline: Duration::from_secs(300),
+            on_failure: OnFailure::Auto,
+            startup_monitor: None,
+            peer_port: None,
+            skip_unreachable: Vec::new(),
+            backoff: backoff_core::Policy::INSTALLER,
+            paused: false,
+            managed: true,
+            pinned: None,
+            history: History { succeeded: Some(5), failed: Some(1) },
+            uninstall: false,
+            retry_through: None,
+            overwrite: None,
+            adopted: Vec::new(),
+        }
+    }
+}
+
+impl Desired {
+    /// A pod on the nodes that `selector` matches, under the default policy.
+    pub fn new(namespace: impl Into<String>, pod_name: impl Into<String>, source: Source, selector: Selector) -> Self {
+        Self {
+            namespace: namespace.into(),
+            pod_name: pod_name.into(),
+            source,
+            selectors: vec![selector],
+            certs: None,
+            redeploy_reason: String::new(),
+            version: None,
+            policy: Policy::default(),
+            invalid: None,
+        }
+    }
+
+    /// The names of this pod's API objects.
+    pub fn names(&self) -> Names {
+        if self.is_template() { Names::of_set(&self.pod_name) } else { Names::default() }
+    }
+
+    pub(crate) fn is_template(&self) -> bool {
+        matches!(self.source, Source::Template { .. })
+    }
+
+    /// The input that holds `pod.yaml`. A template's exists only as copies.
+    pub(crate) fn pod_input(&self) -> Input {
+        match &self.source {
+            Source::Template { .. } => Input::config_map("pod"),
+            Source::ConfigMap { name, .. } => Input::config_map(name),
+        }
+    }
+
+    pub(crate) fn selects(&self, node: &Node) -> bool {
+        self.selectors.iter().any(|selector| selector.matches(&node.labels))
+    }
+
+    pub(crate) fn min_ready(&self, pod: &Manifest) -> Duration {
+        let containers = installer_api::manifest::items(&pod.spec()["containers"]);
+        // With no probe, a container that is about to crash counts as Ready.
+        let is_unprobed = containers.iter().any(|container| container["readinessProbe"].is_null());
+        self.policy.min_ready.unwrap_or(Duration::from_secs(if is_unprobed { 10 } else { 0 }))
+    }
+
+    pub(crate) fn wants_monitor(&self, pod: &Manifest) -> bool {
+        let is_critical = pod.spec()["priorityClassName"] == "system-node-critical";
+        self.policy.startup_monitor.unwrap_or(is_critical) && !installer_api::probe::Probe::all_of(pod).is_empty()
+    }
+}
+
+impl Budget {
+    pub(crate) fn of(self, nodes: usize) -> usize {
+        match self {
+            Self::Nodes(count) => count,
+            Self::Percent(percent) => nodes * percent / 100,
+            Self::Serial => 1,
+        }
+        .max(1)
+    }
+}

@@ -1,0 +1,318 @@
+//! The conditions and the version. A set's status and a ClusterOperator both come from here.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use installer_api::Revision;
+use installer_api::event::Event;
+use installer_api::report::Reason;
+use installer_api::status::{Condition, NodeStatus, Status};
+use installer_api::text::{one_line, some_of};
+
+use super::member::{Member, Step};
+use super::{Next, Now, Pass, Pod};
+
+/// How long trouble that may pass by itself is ignored.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// How many failing nodes keep their messages. With more, the status would outgrow etcd's limit.
+pub const DETAILED_NODES: usize = 100;
+
+/// Something that is wrong.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    /// One word, which `docs/troubleshooting.md` explains.
+    pub reason: String,
+    /// The object, the cause and what to do.
+    pub message: String,
+    /// The node that it concerns.
+    pub node: Option<String>,
+}
+
+impl Problem {
+    /// A problem of the whole resource.
+    pub fn new(reason: impl Into<String>, message: impl AsRef<str>) -> Self {
+        Self { reason: reason.into(), message: one_line(message.as_ref(), 1000), node: None }
+    }
+
+    pub(super) fn on(self, node: &str) -> Self {
+        Self { node: Some(node.into()), ..self }
+    }
+}
+
+/// What a resource's conditions should say.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Health {
+    /// Whether the pod serves anywhere.
+    pub available: Condition,
+    /// Whether the latest inputs have yet to reach every node.
+    pub progressing: Condition,
+    /// What is wrong and has lasted long enough to count.
+    pub problems: Vec<Problem>,
+    /// Whether every node runs the latest inputs and is Ready. Only then may a version be claimed.
+    pub settled: bool,
+}
+
+impl Health {
+    /// A condition of this type that holds while there are `problems`.
+    pub fn degraded<'a>(kind: &str, problems: impl IntoIterator<Item = &'a Problem>) -> Condition {
+        let problems: Vec<&Problem> = problems.into_iter().collect();
+        let messages: Vec<&str> = problems.iter().map(|problem| problem.message.as_str()).collect();
+        let reason = problems.first().map_or("AsExpected", |problem| &problem.reason);
+        Condition::new(kind, !problems.is_empty(), reason, some_of(&messages, "\n"))
+    }
+
+    /// Sets `Available`, `Progressing` and `Degraded`, and whichever of kstatus's two holds.
+    pub fn write(&self, status: &mut Status, now: Now) {
+        let degraded = Self::degraded("Degraded", &self.problems);
+        let kstatus = match degraded.is_true() {
+            true => Some(Condition { kind: "Stalled".into(), message: "see Degraded".into(), ..degraded.clone() }),
+            false => (!self.settled).then(|| {
+                Condition::new("Reconciling", true, "NotSettled", "not every node runs the latest inputs and is Ready")
+            }),
+        };
+        let is_over = |kind: &str| {
+            matches!(kind, "Stalled" | "Reconciling") && kstatus.as_ref().is_none_or(|holds| holds.kind != kind)
+        };
+        status.conditions.retain(|condition| !is_over(&condition.kind));
+        for condition in [self.available.clone(), self.progressing.clone(), degraded].into_iter().chain(kstatus) {
+            status.set_condition(Condition { observed_generation: status.observed_generation, ..condition }, now.wall);
+        }
+    }
+
+    /// The health of a resource whose nodes or pods cannot be read: as it was, and degraded.
+    pub(crate) fn blind(status: &Status, problem: Problem) -> Self {
+        let stored = |kind: &str| {
+            let unknown = Condition { status: "Unknown".into(), ..Condition::new(kind, false, &problem.reason, "") };
+            Condition { kind: kind.into(), ..stored(status, kind).cloned().unwrap_or(unknown) }
+        };
+        Self {
+            available: stored("Available"),
+            progressing: stored("Progressing"),
+            problems: vec![problem.clone()],
+            settled: false,
+        }
+    }
+}
+
+/// `Available` or `Progressing` as last written, under our name or library-go's.
+fn stored<'a>(status: &'a Status, kind: &str) -> Option<&'a Condition> {
+    let prefix = if kind == "Available" { "StaticPods" } else { "NodeInstaller" };
+    status.condition(kind).or_else(|| status.condition(&format!("{prefix}{kind}")))
+}
+
+impl Pass<'_> {
+    pub(super) fn health(&mut self, members: &[Member]) -> Health {
+        let was = |kind| stored(self.observed.status, kind).is_some_and(Condition::is_true);
+        let number = self.latest.map(|latest| latest.number);
+        let is_wanted =
+            matches!(self.observed.revisions.next, Next::None) && self.latest.is_some_and(|latest| latest.is_release);
+        // A node that has only just joined, or been replaced, is in no entry yet.
+        let selected = self.observed.nodes.values().filter(|node| self.observed.desired.selects(node)).count();
+        let is_everywhere = is_wanted
+            && selected > 0
+            && selected == members.len()
+            && members.iter().all(|member| member.entry.current() == number && !member.is_active());
+        let is_running = |member: &Member| {
+            member.is_serving()
+                && !member.has_stray
+                && member.mirror.zip(number).is_some_and(|(pod, number)| self.runs(pod, number))
+        };
+        let settled = is_everywhere && members.iter().all(is_running);
+
+        let serving = members.iter().filter(|member| member.is_serving()).count();
+        let is_our_restart = match members {
+            [only] => {
+                let is_on_time = only.entry.target().is_some_and(|target| {
+                    only.open_failure(target)
+                        .is_none_or(|reason| !reason.is_operand_failure() || reason == Reason::OperandFailedFallback)
+                });
+                matches!(only.step, Step::Installing(_) | Step::Starting)
+                    && only.node.ready
+                    && is_on_time
+                    && was("Available")
+            }
+            _ => false,
+        };
+        let spread = spread(members, number);
+        let available = match serving {
+            0 if is_our_restart => Condition::new("Available", true, "Restarting", "the only pod is being replaced"),
+            0 => Condition::new("Available", false, "ZeroNodesActive", "no node has a Ready pod"),
+            _ => Condition::new("Available", true, "AsExpected", "the pod is Ready on at least one node"),
+        };
+        let progressing = match (settled || (is_everywhere && !was("Progressing")), self.holdup(members)) {
+            (true, _) => Condition::new("Progressing", false, "AllNodesAtLatestRevision", spread),
+            (false, None) => Condition::new("Progressing", true, "RollingOut", spread),
+            (false, Some((reason, why))) => Condition::new("Progressing", true, reason, format!("{spread}; {why}")),
+        };
+        self.note_troubles(members);
+        Health { available, progressing, problems: self.lasting_troubles(), settled }
+    }
+
+    /// Why the rollout is not moving, if it is not.
+    fn holdup(&self, members: &[Member]) -> Option<(&'static str, String)> {
+        let named = |pick: &dyn Fn(&Member) -> bool| {
+            let names: Vec<&str> = members.iter().filter(|member| pick(member)).map(|member| member.name).collect();
+            (!names.is_empty()).then(|| some_of(&names, ", "))
+        };
+        match &self.observed.revisions.next {
+            _ if self.observed.deleting => Some(("Deleting", "the resource is being deleted".into())),
+            _ if self.has_no_nodes => Some(("Blocked", "no node is selected".into())),
+            Next::Refused(problem) => Some(("Blocked", problem.message.clone())),
+            Next::Deferred(why) => Some(("Deferred", format!("the next revision waits: {why}"))),
+            _ if self.policy.paused => Some(("Paused", "the rollout is paused".into())),
+            Next::None if self.latest.is_some_and(|latest| !latest.is_release) => {
+                Some(("AwaitingRelease", "the latest revision is not yet this release's".into()))
+            }
+            _ => named(&|member| !member.node.ready && member.step != Step::Skipped)
+                .map(|names| {
+                    (
+                        "NodeUnreachable",
+                        format!("waiting for {names} to be reachable; list it in skipUnreachableNodes to go on"),
+                    )
+                })
+                .or_else(|| {
+                    named(&|member| member.step == Step::Skipped)
+                        .map(|names| ("RollingOut", format!("going on without {names}")))
+                })
+                .or_else(|| {
+                    named(&|member| !member.is_serving() && !member.is_active() && !member.is_new)
+                        .map(|names| ("RollingOut", format!("the pod is not Ready on {names}")))
+                }),
+        }
+    }
+
+    fn note_troubles(&mut self, members: &[Member]) {
+        let mut whole = Vec::new();
+        if self.has_no_nodes && self.observed.desired.invalid.is_none() {
+            let selectors: Vec<String> = self.observed.desired.selectors.iter().map(ToString::to_string).collect();
+            let message =
+                format!("the node selector {:?} matches no node; label a node, or change it", selectors.join(" or "));
+            whole.push((Problem::new("NoNodesSelected", message), Duration::ZERO));
+        }
+        match &self.observed.revisions.next {
+            Next::Refused(problem) if !self.observed.deleting => whole.push((problem.clone(), patience_for(problem))),
+            Next::Deferred(why) if self.policy.managed => {
+                whole.push((Problem::new("RevisionDeferred", why), self.policy.deadline))
+            }
+            _ => {}
+        }
+        whole.extend(self.observed.obstacles.iter().map(|problem| (problem.clone(), patience_for(problem))));
+        whole.extend(members.iter().filter_map(|member| self.trouble_of(member)));
+        self.troubles.splice(0..0, whole);
+    }
+
+    fn trouble_of(&self, member: &Member) -> Option<(Problem, Duration)> {
+        let problem =
+            |reason: &str, what: String| Problem::new(reason, format!("{}: {what}", member.name)).on(member.name);
+        let revision = member.entry.target().or(self.latest.map(|latest| latest.number));
+        if !member.node.ready {
+            return Some((problem("NodeUnreachable", "the node is not Ready".into()), PATIENCE));
+        }
+        if let Some((revision, reason)) = revision.and_then(|revision| Some((revision, member.open_failure(revision)?)))
+        {
+            let may_pass = match reason {
+                Reason::InstallerFailed => member.entry.attempt_at(revision) < 2,
+                other => matches!(other, Reason::Withdrawn | Reason::ManifestExists),
+            };
+            let what = format!("revision {revision}: {}", member.entry.last_failed_revision_errors.join("; "));
+            return Some((problem(&reason.to_string(), what), if may_pass { PATIENCE } else { Duration::ZERO }));
+        }
+        let current = member.entry.current().filter(|_| !member.is_active())?;
+        let what = match member.mirror {
+            None => "its pod is missing".into(),
+            Some(mirror) if !member.is_serving() => format!(
+                "its pod is not Ready{}",
+                Pod::complaint(mirror).map(|words| format!("; {}", self.quote(&words))).unwrap_or_default()
+            ),
+            Some(mirror) if member.step == Step::Rest && !self.runs(mirror, current) => {
+                format!("its pod is not the one that revision {current} installed")
+            }
+            Some(_) => return None,
+        };
+        Some((problem("PodUnavailable", what), PATIENCE))
+    }
+
+    /// Trouble that was reported stays so, even when a restart has lost its timer.
+    fn lasting_troubles(&mut self) -> Vec<Problem> {
+        let reported = self
+            .observed
+            .status
+            .conditions
+            .iter()
+            .filter(|condition| condition.is_true() && condition.kind.ends_with("Degraded"));
+        let reported: Vec<&str> = reported.flat_map(|condition| condition.message.lines()).collect();
+        let mut problems = Vec::new();
+        for (problem, patience) in std::mem::take(&mut self.troubles) {
+            let is_reported = reported.contains(&problem.message.as_str());
+            if self.clock.has_lasted(("trouble", &problem.reason, &problem.node), patience) || is_reported {
+                // A node's failure has had its own event.
+                if !is_reported && problems.len() < 5 && Reason::parse(&problem.reason).is_none() {
+                    self.events.push(Event {
+                        node: problem.node.clone(),
+                        ..Event::warning(&problem.reason, &problem.message)
+                    });
+                }
+                problems.push(problem);
+            }
+        }
+        problems
+    }
+
+    pub(super) fn status(&self, members: Vec<Member>, leaving: Vec<NodeStatus>, health: &Health) -> Status {
+        let (earlier, latest) = (self.observed.status, self.latest.map(|latest| latest.number));
+        let count =
+            |pick: &dyn Fn(&Member) -> bool| i32::try_from(members.iter().filter(|member| pick(member)).count()).ok();
+        let mut status = Status {
+            observed_generation: self.observed.generation,
+            latest_available_revision: earlier.latest_available_revision.max(latest),
+            version: self
+                .observed
+                .desired
+                .version
+                .clone()
+                .filter(|version| health.settled && !version.is_empty())
+                .or_else(|| earlier.version.clone()),
+            nodes: count(&|_| true),
+            updated_nodes: count(&|member| latest.is_some() && member.entry.current() == latest),
+            available_nodes: count(&|member| member.is_serving()),
+            conditions: earlier.conditions.clone(),
+            node_statuses: members.into_iter().map(|member| member.entry).chain(leaving).collect(),
+        };
+        status.node_statuses.sort_by(|left, right| left.node_name.cmp(&right.node_name));
+        shorten(&mut status.node_statuses);
+        status
+    }
+}
+
+fn patience_for(problem: &Problem) -> Duration {
+    if problem.reason == "ApiError" { PATIENCE } else { Duration::ZERO }
+}
+
+/// Drops what no decision needs from all but the most recent failures.
+fn shorten(entries: &mut [NodeStatus]) {
+    let mut failed: Vec<&mut NodeStatus> = entries.iter_mut().filter(|entry| entry.failed().is_some()).collect();
+    failed.sort_by_key(|entry| std::cmp::Reverse(entry.last_failed_time));
+    for entry in failed.into_iter().skip(DETAILED_NODES) {
+        (entry.next_retry_time, entry.waiting_for) = (None, None);
+        entry.last_failed_revision_errors.clear();
+        entry.last_failed_reason.take_if(|reason| Reason::parse(reason) == Some(Reason::InstallerFailed));
+    }
+}
+
+/// library-go's summary: `1 node is at revision 6; 2 nodes are at revision 7`.
+fn spread(members: &[Member], latest: Option<Revision>) -> String {
+    let mut counts = BTreeMap::<Revision, usize>::new();
+    members.iter().for_each(|member| *counts.entry(member.entry.current().unwrap_or(0)).or_default() += 1);
+    let mut parts: Vec<String> = counts
+        .iter()
+        .map(|(revision, count)| {
+            format!("{count} {} at revision {revision}", if *count == 1 { "node is" } else { "nodes are" })
+        })
+        .collect();
+    parts.extend(
+        latest
+            .filter(|latest| !counts.contains_key(latest))
+            .map(|latest| format!("0 nodes have achieved new revision {latest}")),
+    );
+    if parts.is_empty() { "there are no nodes".into() } else { parts.join("; ") }
+}

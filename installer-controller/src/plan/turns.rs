@@ -1,0 +1,295 @@
+//! Which nodes may go on, within the availability budget.
+
+use std::cmp::Reverse;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use installer_api::Revision;
+use installer_api::order::{InstallId, Peers, Task};
+use installer_api::report::Reason;
+use installer_api::text::some_of;
+
+use super::member::{Member, Step};
+use super::{Action, Budget, Install, Latest, Pass, Problem};
+
+/// Beyond the grace period: time for a manifest that an abandoned attempt wrote to show in its mirror pod.
+const SETTLE_MARGIN: Duration = Duration::from_secs(30);
+
+/// What a node takes from the budget.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Claim {
+    Nothing,
+    /// It serves, but may not go on doing so: it has only just become Ready, or an attempt on it was cut short.
+    Doubtful,
+    /// It is down, or an installer may be taking it down.
+    Down,
+}
+
+struct Ledger {
+    limit: usize,
+    claims: Vec<Claim>,
+    down: usize,
+    doubtful: usize,
+    /// Nodes that are being changed, or hold their turn to be.
+    busy: usize,
+}
+
+impl Ledger {
+    fn raise(&mut self, index: usize, claim: Claim) {
+        let earlier = self.claims[index];
+        if claim > earlier {
+            self.doubtful =
+                self.doubtful + usize::from(claim == Claim::Doubtful) - usize::from(earlier == Claim::Doubtful);
+            self.down += usize::from(claim == Claim::Down);
+            self.claims[index] = claim;
+        }
+    }
+
+    /// Whether the others that claim `at_least` leave room for this node to go down.
+    fn has_room(&self, index: usize, at_least: Claim) -> bool {
+        let claimed = self.down + if at_least == Claim::Doubtful { self.doubtful } else { 0 };
+        claimed - usize::from(self.claims[index] >= at_least) < self.limit
+    }
+}
+
+impl<'a> Pass<'a> {
+    pub(super) fn give_turns(&mut self, members: &mut [Member<'a>]) {
+        let limit = self.policy.budget.of(members.len());
+        let mut ledger = Ledger { limit, claims: vec![Claim::Nothing; members.len()], down: 0, doubtful: 0, busy: 0 };
+        for (index, member) in members.iter().enumerate() {
+            ledger.raise(index, self.claim(member));
+            ledger.busy += usize::from(member.is_active() && (member.step != Step::Due || !member.node.ready));
+        }
+        let blockers =
+            members.iter().filter(|member| !member.is_serving() && !member.is_active() && member.step != Step::Skipped);
+        let blockers = some_of(&blockers.map(|member| member.name).collect::<Vec<_>>(), ", ");
+        self.withdraw_installers(members, &mut ledger);
+        let undoing = members.iter_mut().filter(|member| member.step == Step::Undo && member.node.ready);
+        undoing.for_each(|member| self.undo(member));
+
+        let Some(latest) = self.latest else { return };
+        let has_failed = |member: &&Member| member.open_failure(latest.number).is_some_and(Reason::is_operand_failure);
+        let failed: Vec<&str> = members.iter().filter(has_failed).map(|member| member.name).collect();
+        let mut queue: Vec<usize> =
+            (0..members.len()).filter(|&index| members[index].step == Step::Due && members[index].node.ready).collect();
+        queue.sort_by_key(|&index| worst_first(&members[index]));
+        let mut has_target = members.iter().filter(|member| member.is_active()).count();
+
+        for index in queue {
+            let member = &mut members[index];
+            let (is_first, is_serving) = (self.is_first_install(member, latest.number), member.is_serving());
+            let is_serial = self.policy.budget == Budget::Serial;
+            let has_slot = (ledger.busy < limit || (is_first && !is_serial))
+                && (!is_serial || member.is_active() || has_target == 0);
+            let is_allowed = has_slot && (!is_serving || ledger.has_room(index, Claim::Down));
+            if !self.may_start() {
+                member.wait_for(if self.policy.paused { "the rollout to be resumed" } else { "the next revision" });
+            } else if !is_allowed || (!failed.is_empty() && !failed.contains(&member.name) && member.mirror.is_some()) {
+                has_target -= usize::from(self.release(member, latest.number));
+                member.wait_for(match (failed.first(), blockers.as_str()) {
+                    _ if members_are_many(&ledger) => "its turn".into(),
+                    (Some(failed), _) if *failed != member.name => {
+                        format!("a fix; revision {} failed on {failed}", latest.number)
+                    }
+                    (_, names) if is_serving && !names.is_empty() => format!("{names} to be available"),
+                    _ => "its turn".into(),
+                });
+                if member.is_unsettled() && is_serving {
+                    ledger.raise(index, Claim::Doubtful);
+                }
+            } else if member.is_new {
+                member.wait_for("its turn");
+            } else {
+                let is_clear = !is_serving || ledger.has_room(index, Claim::Doubtful);
+                if !is_clear && !member.is_active() {
+                    member.wait_for("the other nodes to stay Ready");
+                    continue;
+                }
+                ledger.raise(index, Claim::Down);
+                ledger.busy += 1;
+                has_target += usize::from(!member.is_active());
+                if let Some(task) = self.take_turn(member, latest, is_clear) {
+                    let peers = self.peers(members, index, limit);
+                    self.install(&mut members[index], latest.number, task, peers);
+                }
+            }
+        }
+    }
+
+    fn claim(&mut self, member: &Member) -> Claim {
+        let was_cut_short = member.step == Step::Due
+            && (member.is_unsettled() || member.entry.current() >= self.latest.map(|latest| latest.number));
+        let settling = ("settle", member.name, member.entry.last_failed_time, member.entry.target());
+        match member.step {
+            Step::Skipped => Claim::Nothing,
+            _ if !member.is_serving() => Claim::Down,
+            Step::Undo | Step::Starting | Step::Halted => Claim::Down,
+            // These are weighed once the rest is known.
+            Step::Installing(_) | Step::Clearing => Claim::Doubtful,
+            _ if member.has_stray || !member.is_steady || member.is_active() => Claim::Doubtful,
+            _ if was_cut_short && !self.clock.has_lasted(settling, self.grace + SETTLE_MARGIN) => Claim::Doubtful,
+            Step::Rest | Step::Due => Claim::Nothing,
+        }
+    }
+
+    /// An installer that would stop a healthy pod is withdrawn once other nodes have spent the budget.
+    /// Its node keeps the turn until that pod is gone, since it may write until then.
+    fn withdraw_installers(&mut self, members: &mut [Member<'a>], ledger: &mut Ledger) {
+        for (index, member) in members.iter_mut().enumerate() {
+            let Step::Installing(pod) = member.step else { continue };
+            if member.is_serving()
+                && !member.is_undoing()
+                && pod.install.is_some()
+                && !ledger.has_room(index, Claim::Down)
+            {
+                self.delete(pod);
+                member.wait_for("its withdrawn installer to end");
+            } else {
+                ledger.raise(index, Claim::Down);
+            }
+        }
+        for (index, _) in
+            members.iter().enumerate().filter(|(_, member)| member.is_active() && member.step != Step::Due)
+        {
+            ledger.raise(index, Claim::Down);
+        }
+    }
+
+    /// Gives up a turn that cannot be used, so that a broken node can have it. Says whether there was one.
+    fn release(&mut self, member: &mut Member, revision: Revision) -> bool {
+        let was_active = member.is_active();
+        // An attempt that was due may have had an installer, and that may have written.
+        if was_active && self.is_due(member, revision) {
+            self.fail(member, revision, Reason::Withdrawn, "it gave way to another node that is down");
+        }
+        if was_active {
+            (member.entry.target_revision, member.entry.next_retry_time) = (None, None);
+        }
+        was_active
+    }
+
+    /// Nodes that have never run the pod start together, or a new etcd would never form.
+    fn is_first_install(&self, member: &Member, revision: Revision) -> bool {
+        let is_ours = |id: &InstallId| self.observed.revisions.uids.values().any(|uid| *uid == id.revision_uid);
+        let has_never_worked = match member.mirror {
+            None => matches!(
+                member.entry.failure_at(revision),
+                None | Some(Reason::InstallerFailed | Reason::InstallerTimedOut | Reason::Withdrawn)
+            ),
+            Some(mirror) => {
+                mirror.ready_since.is_none()
+                    && mirror.fallback.is_none()
+                    && mirror.install.as_ref().is_some_and(is_ours)
+            }
+        };
+        member.entry.current().is_none() && has_never_worked
+    }
+
+    /// Makes the node the target, and gives its task if the attempt may begin now.
+    fn take_turn(&mut self, member: &mut Member<'a>, latest: &Latest, is_clear: bool) -> Option<Task> {
+        if !member.is_active() {
+            if member.entry.current() >= Some(latest.number) {
+                match member.mirror.and_then(|mirror| mirror.fallback.as_ref()) {
+                    Some((_, cause)) => self.fail(member, latest.number, Reason::OperandFailedFallback, cause),
+                    None => self.fail(
+                        member,
+                        latest.number,
+                        Reason::OperandMissing,
+                        "its pod is gone, or is not the one that was installed",
+                    ),
+                }
+            }
+            self.set_target(member, latest.number);
+        }
+        if !self.is_due(member, latest.number) {
+            return None;
+        }
+        if !is_clear {
+            member.wait_for("the other nodes to stay Ready");
+            return None;
+        }
+        if let Some(veto) = self.observed.vetoes.get(member.name) {
+            member.wait_for(format!("the operator's check: {veto}"));
+            let problem = Problem::new("NodeCheckFailed", format!("{}: {veto}", member.name)).on(member.name);
+            self.troubles.push((problem, self.policy.deadline));
+            return None;
+        }
+        let may_overlap = self.policy.budget != Budget::Serial && member.mirror.is_none();
+        Some(if may_overlap && self.is_first_install(member, latest.number) {
+            Task::FirstInstall
+        } else {
+            Task::Install
+        })
+    }
+
+    fn undo(&mut self, member: &mut Member<'a>) {
+        if let Some(target) = member.entry.target().filter(|target| self.is_due(member, *target)) {
+            let task = Task::Restore(member.entry.last_failed_revision_errors.join("; "));
+            self.install(member, target, task, None);
+        }
+    }
+
+    fn peers(&self, members: &[Member], index: usize, limit: usize) -> Option<Peers> {
+        let port = self.policy.peer_port.filter(|_| members[index].is_serving())?;
+        let others = members.iter().filter(|other| other.name != members[index].name && other.step != Step::Skipped);
+        let addresses = others.filter_map(|other| Some(SocketAddr::new(other.node.address?, port))).collect();
+        Some(Peers { addresses, may_be_down: limit - 1 })
+    }
+
+    fn install(&mut self, member: &mut Member<'a>, revision: Revision, task: Task, peers: Option<Peers>) {
+        let Some(revision_uid) = self.observed.revisions.uids.get(&revision).cloned() else { return };
+        let latest = self.latest.filter(|_| !matches!(task, Task::Restore(_)));
+        member.wait_for("its installer");
+        member.step = Step::Starting;
+        self.actions.push(Action::Install(Install {
+            node: member.name.into(),
+            revision,
+            id: InstallId { revision_uid, attempt: member.entry.attempt_at(revision) },
+            current: member.entry.current(),
+            keep: self.kept_for(std::slice::from_ref(member)).map(Vec::from_iter),
+            pull: latest.map(|latest| images_to_pull(member, latest)).unwrap_or_default(),
+            monitor: latest.filter(|latest| self.runs_monitor(latest)).map(|_| self.grace + self.policy.deadline),
+            peers,
+            task,
+        }));
+    }
+}
+
+/// Past this many nodes, each one's entry stays short, and the conditions name the blockers.
+fn members_are_many(ledger: &Ledger) -> bool {
+    ledger.claims.len() > super::health::DETAILED_NODES
+}
+
+/// library-go's order: the node that has the turn, then those that are worst off, then the oldest.
+fn worst_first(member: &Member) -> impl Ord + use<> {
+    let pod_revision = member.mirror.and_then(|mirror| mirror.revision);
+    let last_cut_short = member.entry.last_failed_time.filter(|_| member.is_unsettled());
+    (
+        !member.is_active(),
+        member.is_serving(),
+        Reverse(last_cut_short),
+        member.mirror.is_some(),
+        pod_revision == member.entry.current(),
+        pod_revision,
+        member.entry.current(),
+    )
+}
+
+/// An image that the node is known to have costs nothing, unless the pod's own start would ask the registry.
+fn images_to_pull(member: &Member, latest: &Latest) -> Vec<(String, String)> {
+    let mut pull = Vec::new();
+    for (_, container) in latest.pod.containers() {
+        let image = container["image"].as_str().unwrap_or_default();
+        let tag = image.rsplit('/').next().and_then(|name| name.split('@').next()?.split_once(':')).map(|(_, tag)| tag);
+        let is_latest = tag.map_or(!image.contains('@'), |tag| tag == "latest");
+        let policy = container["imagePullPolicy"].as_str().unwrap_or(if is_latest { "Always" } else { "IfNotPresent" });
+        let is_there =
+            member.node.images.contains(image) || member.mirror.is_some_and(|mirror| mirror.images.contains(image));
+        if policy == "Always" || !is_there {
+            pull.push((image.to_owned(), policy.to_owned()));
+        }
+    }
+    pull.sort();
+    pull.dedup();
+    pull
+}
