@@ -109,9 +109,8 @@ impl<O: Operator> Worker<O> {
         loop {
             self.engine.metrics.reconciles.inc();
             let span = tracing::info_span!("reconcile", set = self.key, revision = tracing::field::Empty);
-            let began = tokio::time::Instant::now();
             let wake_at = match self.reconcile().instrument(span.clone()).await {
-                Ok(wake_after) => wake_after.map(|delay| began + delay),
+                Ok(wake_after) => wake_after.map(|delay| tokio::time::Instant::now() + delay),
                 Err(error) => {
                     span.in_scope(|| {
                         if error.is_conflict() { tracing::debug!("{error}") } else { tracing::warn!("{error}") }

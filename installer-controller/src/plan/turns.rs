@@ -137,11 +137,10 @@ impl<'a> Pass<'a> {
     fn withdraw_installers(&mut self, members: &mut [Member<'a>], ledger: &mut Ledger) {
         for (index, member) in members.iter_mut().enumerate() {
             let Step::Installing(pod) = member.step else { continue };
-            if member.is_serving()
-                && !member.is_undoing()
-                && pod.install.is_some()
-                && !ledger.has_room(index, Claim::Down)
-            {
+            // A mirror pod can show an install before the installer's own status does.
+            let is_yet_to_write =
+                pod.install.is_some() && member.mirror.is_some_and(|mirror| mirror.install != pod.install);
+            if member.is_serving() && is_yet_to_write && !member.is_undoing() && !ledger.has_room(index, Claim::Down) {
                 self.delete(pod);
                 member.wait_for("its withdrawn installer to end");
             } else {

@@ -141,6 +141,7 @@ impl<O: Operator> Worker<O> {
             }
             Action::Uninstall(node) => api.create(&pods, &maker.uninstaller(node)).await,
             Action::DeletePod { name, uid } => {
+                tracing::info!("deleting the pod {name}");
                 Ok(api.delete(&format!("{pods}/{name}"), Some(uid)).await?.unwrap_or_default())
             }
             Action::DeleteRevision(revision) => {
