@@ -88,6 +88,14 @@ pub fn core_path(namespace: &str, plural: &str) -> String {
 /// Sees each request's method before it is sent, and may refuse it with a reason.
 pub type Gate = Arc<dyn Fn(&Method) -> Result<(), &'static str> + Send + Sync>;
 
+const JSON: &str = "application/json";
+
+/// The media type to ask for, or one to send with its body.
+enum Payload<'a> {
+    Accept(&'a str),
+    Send(&'a str, &'a Value),
+}
+
 /// JSON requests by path.
 #[derive(Clone)]
 pub struct Api {
@@ -144,7 +152,7 @@ impl Api {
 
     /// Reads an object. `None` means that it does not exist.
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, ApiError> {
-        match self.send(Method::GET, path, None).await {
+        match self.send(Method::GET, path, Payload::Accept(JSON)).await {
             Err(error) if error.is_not_found() => Ok(None),
             other => other.map(Some),
         }
@@ -156,45 +164,52 @@ impl Api {
         struct List<T> {
             items: Vec<T>,
         }
-        Ok(self.send::<List<T>>(Method::GET, path, None).await?.items)
+        Ok(self.send::<List<T>>(Method::GET, path, Payload::Accept(JSON)).await?.items)
+    }
+
+    /// Reads a collection as the table that `kubectl get -o wide` shows.
+    pub async fn table<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
+        self.send(
+            Method::GET,
+            &format!("{path}?includeObject=None"),
+            Payload::Accept("application/json;as=Table;g=meta.k8s.io;v=v1"),
+        )
+        .await
     }
 
     /// Creates an object in the collection at `path`.
     pub async fn create<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T, ApiError> {
-        self.send(Method::POST, path, Some(("application/json", object))).await
+        self.send(Method::POST, path, Payload::Send(JSON, object)).await
     }
 
     /// Replaces an object.
     pub async fn replace<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T, ApiError> {
-        self.send(Method::PUT, path, Some(("application/json", object))).await
+        self.send(Method::PUT, path, Payload::Send(JSON, object)).await
     }
 
     /// Sends a JSON merge patch. A `metadata.resourceVersion` in it is a precondition.
     pub async fn merge<T: DeserializeOwned>(&self, path: &str, patch: &Value) -> Result<T, ApiError> {
-        self.send(Method::PATCH, path, Some(("application/merge-patch+json", patch))).await
+        self.send(Method::PATCH, path, Payload::Send("application/merge-patch+json", patch)).await
     }
 
     /// Creates or updates an object by a forced server-side apply.
     pub async fn apply(&self, path: &str, object: &Value) -> Result<(), ApiError> {
         let path = format!("{path}?fieldManager=installer-controller&force=true");
-        self.send::<IgnoredAny>(Method::PATCH, &path, Some(("application/apply-patch+yaml", object))).await.map(drop)
+        self.send::<IgnoredAny>(Method::PATCH, &path, Payload::Send("application/apply-patch+yaml", object))
+            .await
+            .map(drop)
     }
 
     /// Deletes an object, only if it has `uid` when that is given. `None` means that it was gone already.
     pub async fn delete<T: DeserializeOwned>(&self, path: &str, uid: Option<&str>) -> Result<Option<T>, ApiError> {
         let options = serde_json::json!({ "preconditions": { "uid": uid } });
-        match self.send(Method::DELETE, path, Some(("application/json", &options))).await {
+        match self.send(Method::DELETE, path, Payload::Send(JSON, &options)).await {
             Err(error) if error.is_not_found() || error.is_conflict() => Ok(None),
             other => other.map(Some),
         }
     }
 
-    async fn send<T: DeserializeOwned>(
-        &self,
-        method: Method,
-        path: &str,
-        body: Option<(&str, &Value)>,
-    ) -> Result<T, ApiError> {
+    async fn send<T: DeserializeOwned>(&self, method: Method, path: &str, body: Payload<'_>) -> Result<T, ApiError> {
         let reply = self.exchange(&method, path, body).await?;
         // serde's message can quote the reply, which may be a Secret.
         serde_json::from_str(&reply).map_err(|error| ApiError {
@@ -204,12 +219,12 @@ impl Api {
         })
     }
 
-    async fn exchange(&self, method: &Method, path: &str, body: Option<(&str, &Value)>) -> Result<String, ApiError> {
+    async fn exchange(&self, method: &Method, path: &str, body: Payload<'_>) -> Result<String, ApiError> {
         let what = || format!("{method} {}", path.split('?').next().unwrap_or(path));
         let request = Request::builder().method(method).uri(path);
         let request = match body {
-            Some((kind, body)) => request.header(header::CONTENT_TYPE, kind).body(body.to_string().into_bytes()),
-            None => request.body(Vec::new()),
+            Payload::Send(kind, body) => request.header(header::CONTENT_TYPE, kind).body(body.to_string().into_bytes()),
+            Payload::Accept(kind) => request.header(header::ACCEPT, kind).body(Vec::new()),
         };
         let request =
             request.map_err(|error| ApiError { request: what(), code: Some(400), cause: error.to_string() })?;

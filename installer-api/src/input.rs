@@ -102,23 +102,32 @@ impl Content {
     pub async fn fetch(api: &Api, namespace: &str, kind: Kind, name: &str) -> Result<Option<Self>, ApiError> {
         let path = format!("{}/{name}", core_path(namespace, kind.plural()));
         Ok(match kind {
-            Kind::ConfigMap => api.get::<Wire<String>>(&path).await?.map(|wire| Self {
-                metadata: wire.metadata,
-                secret_type: None,
-                text: wire.data.unwrap_or_default(),
-                binary: wire.binary_data.unwrap_or_default(),
-            }),
-            Kind::Secret => api.get::<Wire<ByteString>>(&path).await?.map(|wire| Self {
-                metadata: wire.metadata,
-                secret_type: wire.r#type,
-                text: BTreeMap::new(),
-                binary: wire.data.unwrap_or_default(),
-            }),
+            Kind::ConfigMap => api.get(&path).await?.map(Self::of_config_map),
+            Kind::Secret => api.get(&path).await?.map(Self::of_secret),
+        })
+    }
+
+    /// Reads the objects of one kind at `path`.
+    pub async fn list(api: &Api, path: &str, kind: Kind) -> Result<Vec<Self>, ApiError> {
+        Ok(match kind {
+            Kind::ConfigMap => api.list(path).await?.into_iter().map(Self::of_config_map).collect(),
+            Kind::Secret => api.list(path).await?.into_iter().map(Self::of_secret).collect(),
+        })
+    }
+
+    fn of_config_map(wire: Wire<String>) -> Self {
+        let metadata = ObjectMeta { managed_fields: None, ..wire.metadata };
+        Self {
+            metadata,
+            secret_type: None,
+            text: wire.data.unwrap_or_default(),
+            binary: wire.binary_data.unwrap_or_default(),
         }
-        .map(|mut content| {
-            content.metadata.managed_fields = None;
-            content
-        }))
+    }
+
+    fn of_secret(wire: Wire<ByteString>) -> Self {
+        let metadata = ObjectMeta { managed_fields: None, ..wire.metadata };
+        Self { metadata, secret_type: wire.r#type, text: BTreeMap::new(), binary: wire.data.unwrap_or_default() }
     }
 
     /// Every key with its bytes.

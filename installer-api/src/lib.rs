@@ -7,6 +7,7 @@ pub mod input;
 pub mod logging;
 pub mod manifest;
 pub mod names;
+pub mod openshift;
 pub mod order;
 pub mod probe;
 pub mod report;

@@ -81,6 +81,28 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// The paths at which two values differ. It gives no value, which may be private.
+pub fn differences(left: &Value, right: &Value) -> Vec<String> {
+    fn below(left: &Value, right: &Value, path: &str) -> Vec<String> {
+        match (left, right) {
+            (Value::Object(left_fields), Value::Object(right_fields)) => {
+                let keys: BTreeSet<&String> = left_fields.keys().chain(right_fields.keys()).collect();
+                keys.into_iter()
+                    .flat_map(|key| below(&left[key], &right[key], format!("{path}.{key}").trim_start_matches('.')))
+                    .collect()
+            }
+            (Value::Array(left), Value::Array(right)) if left.len() == right.len() => left
+                .iter()
+                .zip(right)
+                .enumerate()
+                .flat_map(|(index, (left, right))| below(left, right, &format!("{path}[{index}]")))
+                .collect(),
+            _ => Vec::from_iter((left != right).then(|| path.into())),
+        }
+    }
+    below(left, right, "")
+}
+
 /// A Pod with a name and containers, whose metadata is well formed.
 #[derive(Clone, PartialEq)]
 pub struct Manifest(Value);

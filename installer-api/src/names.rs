@@ -15,6 +15,8 @@ pub const REDEPLOY_KEY: &str = "forceRedeploymentReason";
 pub const REVISION_LABEL: &str = "revision";
 /// On a set's objects and static pod: the set's name.
 pub const SET_LABEL: &str = "staticpod.dev/set";
+/// On a revision's objects: library-go's name for the controller that made them.
+pub const INSTANCE_LABEL: &str = "operator.openshift.io/controller-instance-name";
 /// Holds a set back from deletion until its pod has been removed from the nodes.
 pub const FINALIZER: &str = "staticpod.dev/uninstall";
 
@@ -46,6 +48,8 @@ pub mod annotation {
     pub const FALLBACK_REASON: &str = "startup-monitor.static-pods.openshift.io/fallback-reason";
     /// On a restored manifest: the same in a sentence.
     pub const FALLBACK_MESSAGE: &str = "startup-monitor.static-pods.openshift.io/fallback-message";
+    /// On a manifest: what kubeadm notes about that one node.
+    pub const KUBEADM_PREFIX: &str = "kubeadm.kubernetes.io/";
     /// On a mirror pod: the UID that the kubelet gave its static pod.
     pub const MIRROR: &str = "kubernetes.io/config.mirror";
     /// On a stale mirror pod: changed to wake the kubelet.
@@ -120,6 +124,11 @@ impl Names {
 /// A set's own folder below the resource folder. No object's name holds `_`, so sets never share one.
 pub fn set_folder(namespace: &str, set: &str) -> String {
     format!("{namespace}_{set}")
+}
+
+/// Whether a label or annotation is one that an install or a fallback puts on a manifest.
+pub fn is_mark(key: &str) -> bool {
+    key.starts_with("staticpod.dev/") || key.starts_with("startup-monitor.static-pods.openshift.io/")
 }
 
 /// The name of the static pod that watches `pod` start.

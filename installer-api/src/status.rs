@@ -146,6 +146,9 @@ pub struct NodeStatus {
     /// What the installer or the pod said.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub last_failed_revision_errors: Vec<String>,
+    /// Set while the node is unreachable or has no Ready pod.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub not_ready: bool,
     /// When the next attempt starts, while the node backs off.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_retry_time: Option<Time>,

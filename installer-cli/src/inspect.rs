@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use installer_api::manifest::differences;
 use installer_api::names::{self, annotation};
 use installer_api::report::{Reason, Report};
 use installer_api::text::{one_line, some_of};
-use serde_json::Value;
 
 use crate::disk::{self, Result};
 use crate::live::{Author, Live};
@@ -84,8 +84,7 @@ fn facts(site: &Site) -> Result<Vec<(&'static str, String)>> {
             facts.push(("Conflict:", format!("the manifest belongs to the set {other}")))
         }
         (Some(Author::Edited | Author::Stranger), Some((pod, installed))) => {
-            let mut paths = Vec::new();
-            differences(installed.value(), pod.value(), "", &mut paths);
+            let mut paths = differences(installed.value(), pod.value());
             paths.retain(|path| !path.contains("staticpod.dev/"));
             facts.push(("Edited:", format!("changed since it was installed, at {}", some_of(&paths, ", "))));
         }
@@ -117,22 +116,4 @@ fn facts(site: &Site) -> Result<Vec<(&'static str, String)>> {
         ));
     }
     Ok(facts)
-}
-
-/// Collects the paths at which two values differ. It shows no value, which may be private.
-pub fn differences(left: &Value, right: &Value, path: &str, found: &mut Vec<String>) {
-    match (left, right) {
-        (Value::Object(left_fields), Value::Object(right_fields)) => {
-            for key in left_fields.keys().chain(right_fields.keys()).collect::<std::collections::BTreeSet<_>>() {
-                differences(&left[key], &right[key], format!("{path}.{key}").trim_start_matches('.'), found);
-            }
-        }
-        (Value::Array(left), Value::Array(right)) if left.len() == right.len() => {
-            for (index, (left, right)) in left.iter().zip(right).enumerate() {
-                differences(left, right, &format!("{path}[{index}]"), found);
-            }
-        }
-        _ if left != right => found.push(path.into()),
-        _ => {}
-    }
 }

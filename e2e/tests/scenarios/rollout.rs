@@ -192,7 +192,7 @@ fn s07_late_watch_events_never_start_two_nodes(scene: &Scene) {
     let history = web.record();
     proxy.faults().watch_delay = Duration::from_secs(10);
     web.publish("two");
-    web.await_node(1, "its turn to end", |node| node.current() == Some(2));
+    web.await_node(1, "its turn", |node| node.target() == Some(2));
     proxy.faults().watch_delay = Duration::ZERO;
     web.await_revision(2);
     assert_orderly(&web.statuses(&history));

@@ -122,15 +122,25 @@ impl<'a> Bundle<'a> {
         Ok(Self { folder, files, main, extras: Vec::new() })
     }
 
+    /// Carries over what kubeadm noted about this node, which a template shared by all nodes cannot hold.
+    pub fn keep_kubeadm_annotations(&mut self, live: &Manifest) {
+        for (key, value) in live.value()["metadata"]["annotations"].as_object().into_iter().flatten() {
+            if let Some(value) = value
+                .as_str()
+                .filter(|_| key.starts_with(annotation::KUBEADM_PREFIX) && self.main.annotation(key).is_none())
+            {
+                self.main.annotate(key, value);
+            }
+        }
+    }
+
     /// Every manifest by its live file name, the main one last, marked with where it came from.
     pub fn manifests(&self, site: &Site, monitored: bool) -> Vec<(String, Manifest)> {
         let mut manifests = self.extras.clone();
         manifests.push((site.manifest_name.clone(), self.main.clone()));
         for (_, pod) in &mut manifests {
             // A template copied from a live manifest would bring that one's marks along.
-            pod.drop_annotations(|key| {
-                key.starts_with("staticpod.dev/") || key.starts_with("startup-monitor.static-pods.")
-            });
+            pod.drop_annotations(names::is_mark);
             pod.annotate(annotation::FOLDER, &self.folder);
             if monitored {
                 pod.annotate(annotation::MONITORED, true);

@@ -112,6 +112,9 @@ impl Installer {
             bundle.extras.extend(monitor::manifest(&site, args, order)?);
         }
         let live = Live::read(&site)?;
+        if let Some(running) = live.main(&site).filter(|_| args.set.is_some()) {
+            bundle.keep_kubeadm_annotations(running);
+        }
         let switch = Switch::to(bundle.manifests(&site, order.is_some_and(|order| order.monitor.is_some())), &live);
         switch.check(&site, &live)?;
         let (main, installed_before) = (live.get(&site.manifest_name), site.record().exists());

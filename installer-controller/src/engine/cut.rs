@@ -111,7 +111,7 @@ impl Cutter<'_> {
             namespace.strip_prefix("openshift-").unwrap_or(pod_name)
         };
         let instance = Some(format!("{operand}-RevisionController")).filter(|label| label.len() <= 63);
-        let instance = instance.map(|label| ("operator.openshift.io/controller-instance-name".to_owned(), label));
+        let instance = instance.map(|label| (names::INSTANCE_LABEL.to_owned(), label));
         instance
             .into_iter()
             .chain(self.desired.is_template().then(|| (names::SET_LABEL.to_owned(), pod_name.clone())))

@@ -276,7 +276,11 @@ impl Pass<'_> {
             updated_nodes: count(&|member| latest.is_some() && member.entry.current() == latest),
             available_nodes: count(&|member| member.is_serving()),
             conditions: earlier.conditions.clone(),
-            node_statuses: members.into_iter().map(|member| member.entry).chain(leaving).collect(),
+            node_statuses: members
+                .into_iter()
+                .map(|member| NodeStatus { not_ready: !member.is_serving(), ..member.entry })
+                .chain(leaving)
+                .collect(),
         };
         status.node_statuses.sort_by(|left, right| left.node_name.cmp(&right.node_name));
         shorten(&mut status.node_statuses);

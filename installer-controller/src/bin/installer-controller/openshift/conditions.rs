@@ -54,7 +54,7 @@ pub fn write(
         (resource.status.observed_generation, resource.status.version.clone());
     (status.nodes, status.updated_nodes, status.available_nodes) = (None, None, None);
     for node in &mut status.node_statuses {
-        (node.next_retry_time, node.waiting_for) = (None, None);
+        (node.next_retry_time, node.waiting_for, node.not_ready) = (None, None, false);
     }
     if !resource.spec.is_managed() {
         return;

@@ -11,11 +11,12 @@ use std::time::Duration;
 
 use installer_api::client::{self, Api};
 use installer_api::input::{Input, Kind};
+use installer_api::openshift::OperatorKind;
 use installer_api::{logging, names, text};
 use installer_controller::election::Timings;
 use installer_controller::plan::{Budget, Certs, History};
 use installer_controller::{Controller, Desired, Operator, Options, Resource, Source};
-use kube::core::{ApiResource, Expression, GroupVersionKind, Selector};
+use kube::core::{ApiResource, Expression, Selector};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -24,28 +25,6 @@ use self::guards::Guards;
 
 /// The name of every such resource.
 const CLUSTER: &str = "cluster";
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-#[value(rename_all = "verbatim")]
-#[allow(clippy::upper_case_acronyms, reason = "the variants are the kinds' names")]
-enum OperatorKind {
-    KubeAPIServer,
-    KubeScheduler,
-    KubeControllerManager,
-    Etcd,
-}
-
-impl OperatorKind {
-    /// The operand's name, and the port and path at which its guards probe it.
-    fn operand(self) -> (&'static str, u16, &'static str) {
-        match self {
-            Self::KubeAPIServer => ("kube-apiserver", 6443, "readyz"),
-            Self::KubeScheduler => ("kube-scheduler", 10259, "healthz"),
-            Self::KubeControllerManager => ("kube-controller-manager", 10257, "healthz"),
-            Self::Etcd => ("etcd", 9980, "readyz"),
-        }
-    }
-}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -163,8 +142,8 @@ impl Args {
                 "a version is set but $IMAGE is not, so nothing would show when it may be claimed; set both".into()
             );
         }
-        let (default_name, guard_port, guard_path) = self.kind.operand();
-        let operand = self.operand_name.clone().unwrap_or_else(|| default_name.into());
+
+        let operand = self.operand_name.clone().unwrap_or_else(|| self.kind.operand().into());
         let fixed = self.desired(&operand);
         let config = client::config(self.options.kubeconfig.as_deref()).await?;
         let home = self.options.namespace.first().unwrap_or(&config.default_namespace).clone();
@@ -173,8 +152,7 @@ impl Args {
         self.options.lease_name.get_or_insert_with(|| format!("{operand}-operator-lock"));
         self.options.lease_timings.get_or_insert(if is_single_node { Timings::SINGLE_NODE } else { Timings::DEFAULT });
 
-        let resource =
-            ApiResource::from_gvk(&GroupVersionKind::gvk("operator.openshift.io", "v1", &format!("{:?}", self.kind)));
+        let resource = self.kind.resource();
         let release =
             Release { operand, operator_version: self.operator_version, operand_version: self.operand_version };
         let publisher = Publisher::new(&reader, release, &resource, [home, fixed.namespace.clone()]);
@@ -183,7 +161,7 @@ impl Args {
             namespace: fixed.namespace.clone(),
             pod_name: fixed.pod_name.clone(),
             image: self.options.installer_image.clone(),
-            probe: (guard_port, guard_path),
+            probe: self.kind.guard_probe(),
             evict_unhealthy: self.kind != OperatorKind::Etcd,
             wanted: !is_single_node,
             trouble: guard_trouble.clone(),

@@ -1,0 +1,422 @@
+//! The node's program under library-go's flags, and the faults of library-go's that it must not share.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::Command;
+
+use clap::Parser;
+use e2e::kube::{RUNTIME, path_of};
+use e2e::process::Run;
+use e2e::proxy::Proxy;
+use e2e::scene::Scene;
+use e2e::wait_until;
+use installer_api::manifest::items;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::site::{Site, pod, tree};
+
+crate::scenarios! {
+    Any every_conformance_case_leaves_library_gos_tree,
+    Any flags_are_taken_in_every_spelling,
+    Any bytes_and_unknown_fields_arrive_unchanged_and_unlogged,
+    Any a_bad_revision_changes_nothing,
+    Any dropped_pods_and_certificates_go,
+    Any s01_a_late_or_deleted_installer_changes_nothing,
+    Any s06_stalls_and_outages_are_ridden_out_and_sigterm_is_obeyed,
+    Any s18_the_syncer_and_the_installer_share_one_folder,
+    Any s21_a_hand_edit_is_overwritten_kept_and_reported,
+    Any prune_removes_only_old_revisions,
+    Any inspect_restore_and_dry_run,
+    Any an_operator_can_embed_the_install_with_a_hook,
+}
+
+/// Drops what does not count in a manifest: empty objects, and our own annotations.
+fn essence(value: &Value) -> Value {
+    match value {
+        Value::Object(fields) => {
+            let kept = fields
+                .iter()
+                .filter(|(key, _)| !key.starts_with("staticpod.dev/"))
+                .map(|(key, value)| (key.clone(), essence(value)));
+            kept.filter(|(_, value)| *value != json!({})).collect()
+        }
+        Value::Array(items) => items.iter().map(essence).collect(),
+        other => other.clone(),
+    }
+}
+
+fn run_case(scene: &Scene, case: &Path, root: &Path) {
+    let read = |name: &str| std::fs::read_to_string(case.join(name)).unwrap();
+    let objects: Value = serde_json::from_str(&read("objects.json")).unwrap();
+    // A Node of theirs would show up in other scenarios, and only library-go reads it.
+    let objects: Vec<&Value> = items(&objects["items"]).iter().filter(|object| object["kind"] != "Node").collect();
+    objects.iter().for_each(|object| scene.kube.apply(object));
+    let mut command = scene.cluster.command("installer-cli");
+    command.arg("installer").args(read("args").lines().map(|arg| arg.replace("@ROOT@", root.to_str().unwrap())));
+    command
+        .envs(read("env").lines().filter_map(|line| line.split_once('=')))
+        .arg("--kubeconfig")
+        .arg(scene.cluster.admin_config())
+        .run()
+        .ok();
+    objects.iter().filter(|object| object["kind"] == "Pod").for_each(|pod| scene.kube.delete(&path_of(pod)));
+
+    let counts = |path: &str| !path.split('/').any(|part| part == "staging") && !path.ends_with(".lock");
+    let recorded: Vec<Value> = serde_json::from_str(&read("tree.json")).unwrap();
+    let recorded: BTreeMap<&str, &Value> = recorded
+        .iter()
+        .map(|entry| (entry["path"].as_str().unwrap(), entry))
+        .filter(|(path, _)| counts(path))
+        .collect();
+    let mut found = tree(root);
+    found.retain(|path, _| counts(path));
+    assert_eq!(Vec::from_iter(found.keys()), Vec::from_iter(recorded.keys()), "{}", case.display());
+    for (path, (mode, bytes)) in found {
+        let entry = recorded[path.as_str()];
+        assert_eq!(
+            (format!("{mode:04o}"), bytes.is_none()),
+            (entry["mode"].as_str().unwrap().into(), entry["type"] == "dir"),
+            "{path}"
+        );
+        match bytes {
+            Some(bytes) if entry["pod"].is_null() => assert_eq!(e2e::image::sha256(&bytes), entry["sha256"], "{path}"),
+            Some(bytes) => {
+                assert_eq!(essence(&serde_json::from_slice(&bytes).unwrap()), essence(&entry["pod"]), "{path}")
+            }
+            None => {}
+        }
+    }
+}
+
+fn every_conformance_case_leaves_library_gos_tree(scene: &Scene) {
+    let cases = e2e::tools::workspace().join("e2e/fixtures/conformance");
+    let names: Vec<String> = crate::site::visible(&cases).into_iter().filter(|name| name != "README.md").collect();
+    assert_eq!(names.len(), 7);
+    for name in names {
+        for case in [cases.join(&name).join("pre"), cases.join(&name)].into_iter().filter(|case| case.exists()) {
+            run_case(scene, &case, &scene.dir.join(&name));
+        }
+    }
+}
+
+fn flags_are_taken_in_every_spelling(scene: &Scene) {
+    let site = Site::new(scene);
+    site.publish_plain(1);
+    let lock = format!("--pod-manifests-lock-file={}/lock", scene.dir.display());
+    for extra in [
+        &["-v", "4", "--v=3", "--v", "2", "-v=6"][..],
+        &["--timeout-duration", "1m30s", "--timeout-duration=1.5h", "--revision", "1"],
+        &[
+            "--optional-configmaps",
+            "a,b",
+            "--optional-configmaps=c",
+            "--optional-secrets=",
+            "--optional-cert-configmaps=d,e",
+        ],
+        &["--kubeconfig=", "--pod-manifests-lock-file=", &lock],
+    ] {
+        site.command(1).args(extra).run().ok();
+    }
+    assert!(scene.dir.join("lock").exists());
+    for (extra, cause) in [
+        ("--timeout-duration=0", "may not be zero"),
+        ("--timeout-duration=5", "missing a unit"),
+        ("--revision=x", "--revision"),
+        ("--secrets=../../etc", "not a valid name"),
+        ("--manifest-name=../x", "--manifest-name"),
+        ("--secrets=absent", "secret/absent-1 does not exist"),
+    ] {
+        site.command(1).arg(extra).run().fails_with(cause);
+    }
+}
+
+fn bytes_and_unknown_fields_arrive_unchanged_and_unlogged(scene: &Scene) {
+    let site = Site::new(scene);
+    site.publish(1, json!({"pod.yaml": pod("web") + "    env: [{name: PIN, value: private-value}]\n    fieldOfTheFuture: {a: 1}\n"}));
+    scene.put(
+        "ConfigMap",
+        "settings-1",
+        json!({"data": {"a": "NODE_NAME"}, "binaryData": {"logo": "AP9SRVZJU0lPTg=="}}),
+    );
+    scene.secret("login-1", &[("word", b"REVISION NODE_NAME \xff")]);
+    let ran = site.command(1).arg("-v=10").run();
+    assert!(
+        ran.status.success() && !ran.stderr.contains("private-value") && !ran.stderr.contains("NODE_NAME"),
+        "{}",
+        ran.stderr
+    );
+    let bytes = |path: &str| std::fs::read(site.root.join("resources/web-pod-1").join(path)).unwrap();
+    assert_eq!(bytes("configmaps/settings/a"), b"n");
+    assert_eq!(bytes("configmaps/settings/logo"), b"\0\xffREVISION");
+    assert_eq!(bytes("secrets/login/word"), b"REVISION NODE_NAME \xff");
+    assert_eq!(site.live().spec()["containers"][0]["fieldOfTheFuture"]["a"], 1);
+}
+
+fn a_bad_revision_changes_nothing(scene: &Scene) {
+    let site = Site::new(scene);
+    site.rotate_pair("old");
+    site.publish_plain(1);
+    site.install(1).ok();
+    site.rotate_pair("new");
+    let (before, good) = (site.snapshot(), pod("web"));
+    for (data, cause) in [
+        (
+            json!({"pod.yaml": good.replace("  name: web\n", "")}),
+            "pod.yaml of configmap/web-pod-2: metadata.name: is required",
+        ),
+        (json!({"pod.yaml": good.replace("containers", "ephemeralContainers")}), "needs at least one container"),
+        (json!({"pod.yaml": good.replace("kind: Pod", "kind: Service")}), "must be Pod"),
+        (json!({"pod.yaml": format!("{good}---\n{}", pod("second"))}), "holds 2 documents"),
+        (json!({"pod.yaml": good.clone() + "    args: [yes]\n"}), "args[0]: expected a string"),
+        (
+            json!({"pod.yaml": good.replace("hostPath: {path", "secret: {secretName")}),
+            "spec.volumes[0].secret: a static pod may not refer",
+        ),
+        (json!({"other.yaml": good}), "has no such key"),
+        (json!({"pod.yaml": good, "web-pod.yaml": pod("twin")}), "is written to the same file"),
+        (json!({"pod.yaml": good, "twin-pod.yaml": good}), "names the same pod"),
+        (json!({"pod.yaml": good, "a-pod.yaml": pod("a"), "b-pod.yaml": "{"}), "b-pod.yaml of configmap/web-pod-2"),
+    ] {
+        site.publish(2, data);
+        site.install(2).fails_with(cause);
+        assert!(site.snapshot() == before, "{cause}");
+    }
+}
+
+fn dropped_pods_and_certificates_go(scene: &Scene) {
+    let site = Site::new(scene);
+    site.rotate_pair("old");
+    site.publish(1, json!({"pod.yaml": pod("web"), "side-pod.yaml": pod("side")}));
+    site.install(1).ok();
+    // As library-go leaves an extra pod: unstamped, with a copy in the revision's folder.
+    for folder in ["manifests", "resources/web-pod-1"] {
+        std::fs::write(site.root.join(folder).join("theirs-pod.yaml"), pod("theirs")).unwrap();
+    }
+    std::fs::write(site.root.join("manifests/stranger-pod.yaml"), pod("stranger")).unwrap();
+    scene.kube.delete(&scene.path("secrets/pair"));
+    site.publish_plain(2);
+    site.install(2).ok();
+    assert_eq!(site.list("manifests"), ["stranger-pod.yaml", "web-pod.yaml"]);
+    assert!(site.list("certs/secrets").is_empty());
+}
+
+fn s01_a_late_or_deleted_installer_changes_nothing(scene: &Scene) {
+    let site = Site::new(scene);
+    site.rotate_pair("old");
+    (6..=8).for_each(|revision| site.publish_plain(revision));
+    ["installer-6-n", "installer-7-n", "installer-7-retry-1-n"].into_iter().for_each(|name| site.installer_pod(name));
+    site.command(7).env("POD_NAME", "installer-7-retry-1-n").run().ok();
+    scene.await_event("StaticPodInstallerCompleted", "revision 7");
+    site.rotate_pair("new");
+    let before = site.snapshot();
+    site.command(6).env("POD_NAME", "installer-6-n").run().fails_with("n has a later installer, installer-7-n");
+    site.command(7).env("POD_NAME", "installer-7-n").run().fails_with("installer-7-retry-1-n");
+    site.install(6).fails_with("has a later installer");
+    scene.await_event("StaticPodInstallerFailed", "later installer");
+
+    site.installer_pod("installer-8-n");
+    let lock = std::fs::File::open(site.root.join("resources/.web-pod.lock")).unwrap();
+    lock.lock().unwrap();
+    let mut waiting = scene.spawn(site.command(8).env("POD_NAME", "installer-8-n"));
+    waiting.await_log("waiting for the lock");
+    scene.kube.delete(&scene.path("pods/installer-8-n"));
+    lock.unlock().unwrap();
+    assert_eq!(waiting.wait().code(), Some(1));
+    assert!(waiting.log().contains("was deleted") && site.snapshot() == before, "{}", waiting.log());
+}
+
+fn s06_stalls_and_outages_are_ridden_out_and_sigterm_is_obeyed(scene: &Scene) {
+    let (site, proxy) = (Site::new(scene), Proxy::start(scene.cluster, &scene.cluster.admin_config()));
+    (1..=3).for_each(|revision| site.publish_plain(revision));
+    proxy.faults().stall = 2;
+    site.command(1).env("KUBECONFIG", &proxy.kubeconfig).run().ok();
+
+    proxy.faults().down = true;
+    let mut patient = scene.spawn(site.command(2).env("KUBECONFIG", &proxy.kubeconfig));
+    patient.await_log("trying again");
+    e2e::stays("the installer waits", 3, || patient.exited().is_none());
+    proxy.faults().down = false;
+    assert!(patient.wait().success());
+
+    proxy.faults().down = true;
+    let mut stopped = scene.spawn(site.command(3).env("KUBECONFIG", &proxy.kubeconfig));
+    stopped.await_log("trying again");
+    stopped.signal(Signal::TERM);
+    assert!(stopped.wait().code() == Some(1) && stopped.log().contains("stopped by a signal"));
+    site.command(3)
+        .env("KUBECONFIG", &proxy.kubeconfig)
+        .arg("--timeout-duration=1s")
+        .run()
+        .fails_with("nothing was changed");
+    assert_eq!(site.live().revision(), Some(2));
+}
+
+fn s18_the_syncer_and_the_installer_share_one_folder(scene: &Scene) {
+    let site = Site::new(scene);
+    site.publish_plain(1);
+    site.rotate_pair("0");
+    scene.config_map("roots", json!({"kept": "REVISION", "dropped": "x"}));
+    scene.config_map("spare", json!({"a": "b"}));
+    let kubeconfig = scene.dir.join("syncer.conf");
+    std::fs::copy(&scene.kubeconfig, &kubeconfig).unwrap();
+    let mut command = Command::new("installer-cli");
+    command.args([
+        "cert-syncer",
+        "-n",
+        &scene.namespace,
+        "--secrets=pair",
+        "--configmaps=roots",
+        "--optional-configmaps=spare",
+    ]);
+    let mut syncer =
+        scene.spawn(command.arg("--kubeconfig").arg(&kubeconfig).arg("--destination-dir").arg(site.root.join("certs")));
+    wait_until("the first sync", || {
+        site.list("certs/configmaps") == ["roots", "spare"] && site.list("certs/secrets") == ["pair"]
+    });
+    assert_eq!(tree(&site.root)["certs/configmaps/roots/kept"], (0o644, Some(b"REVISION".to_vec())));
+
+    // Both files are opened through one handle on the folder, as a bind mount of it would.
+    let pair = || {
+        let folder = std::fs::File::open(site.root.join("certs/secrets/pair")).unwrap();
+        let open = |name| rustix::fs::openat(&folder, name, rustix::fs::OFlags::RDONLY, rustix::fs::Mode::empty()).ok();
+        let read = |name| std::io::read_to_string(std::fs::File::from(open(name)?)).ok();
+        read("tls.crt").zip(read("tls.key"))
+    };
+    std::thread::scope(|scope| {
+        let installs = scope.spawn(|| (0..15).for_each(|_| drop(site.install(1).ok())));
+        let rotations = scope.spawn(|| (1..=60).for_each(|serial| site.rotate_pair(&serial.to_string())));
+        while !installs.is_finished() || !rotations.is_finished() {
+            assert!(pair().is_none_or(|(certificate, key)| certificate == key && !key.is_empty()));
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    });
+    wait_until("the newest pair", || pair() == Some(("60".into(), "60".into())));
+
+    scene.config_map("roots", json!({"kept": "REVISION"}));
+    scene.kube.delete(&scene.path("configmaps/spare"));
+    scene.kube.delete(&scene.path("secrets/pair"));
+    wait_until("keys and objects to go", || {
+        site.list("certs/configmaps/roots") == ["kept"] && site.list("certs/configmaps") == ["roots"]
+    });
+    syncer.await_log("secret/pair is gone; its files stay");
+    assert_eq!(pair(), Some(("60".into(), "60".into())));
+    std::fs::write(&kubeconfig, "changed").unwrap();
+    assert!(syncer.wait().success());
+}
+
+fn s21_a_hand_edit_is_overwritten_kept_and_reported(scene: &Scene) {
+    let site = Site::new(scene);
+    (1..=2).for_each(|revision| site.publish_plain(revision));
+    site.install(1).ok();
+    let edited = site.read("manifests/web-pod.yaml").unwrap().replace("web:1", "web:patched");
+    std::fs::write(site.root.join("manifests/web-pod.yaml"), &edited).unwrap();
+    site.installer_pod("installer-2-n");
+    site.command(2).env("POD_NAME", "installer-2-n").run().ok();
+    scene.await_event("ManifestOverwritten", "replaced-manifests");
+    let kept = site.list("resources/replaced-manifests");
+    assert_eq!(site.read(&format!("resources/replaced-manifests/{}", kept[0])), Some(edited));
+    assert_eq!((kept.len(), site.list("manifests").len(), site.live().revision()), (1, 1, Some(2)));
+}
+
+fn prune_removes_only_old_revisions(scene: &Scene) {
+    let site = Site::new(scene);
+    site.publish_plain(3);
+    site.install(3).ok();
+    let (resources, outside) = (site.root.join("resources"), scene.dir.join("outside"));
+    for folder in
+        ["web-pod-1", "web-pod-1.bak", "web-pod-2", "web-pod-4", "web-pod-5", "web-pod-9", "web-pod-x", "other-pod-1"]
+    {
+        std::fs::create_dir(resources.join(folder)).unwrap();
+    }
+    std::fs::create_dir_all(outside.join("precious")).unwrap();
+    std::os::unix::fs::symlink(&outside, resources.join("web-pod-6")).unwrap();
+    std::os::unix::fs::symlink(&outside, resources.join("web-pod-1/link")).unwrap();
+    std::os::unix::fs::symlink(resources.join("web-pod-2/web-pod.yaml"), resources.join("web-last-known-good"))
+        .unwrap();
+    let mut command = Command::new("installer-cli");
+    command.args([
+        "prune",
+        "-v=4",
+        "--max-eligible-revision=8",
+        "--protected-revisions=5,7",
+        "--static-pod-name",
+        "web-pod",
+    ]);
+    command.arg("--resource-dir").arg(&resources).run().ok();
+    let left = [
+        "other-pod-1",
+        "web-last-known-good",
+        "web-pod-1.bak",
+        "web-pod-2",
+        "web-pod-3",
+        "web-pod-5",
+        "web-pod-6",
+        "web-pod-9",
+        "web-pod-x",
+    ];
+    assert_eq!(site.list("resources"), left);
+    assert!(outside.join("precious").exists());
+}
+
+fn inspect_restore_and_dry_run(scene: &Scene) {
+    let site = Site::new(scene);
+    site.publish(1, json!({"pod.yaml": pod("web"), "side-pod.yaml": pod("side")}));
+    site.publish_plain(2);
+    site.install(1).ok();
+    let before = site.snapshot();
+    let changes = site.command(2).arg("--dry-run").run().ok().replace(site.root.to_str().unwrap(), "");
+    for line in ["~ /resources/web-pod-2/secrets/login/word", "~ /manifests/web-pod.yaml", "- /manifests/side-pod.yaml"]
+    {
+        assert!(changes.lines().any(|found| found == line), "{changes}");
+    }
+    assert!(site.snapshot() == before);
+
+    site.install(2).ok();
+    let edited = site.read("manifests/web-pod.yaml").unwrap().replace("web:1", "web:patched");
+    ["web-pod.yaml", "web-pod.yaml.bak"]
+        .into_iter()
+        .for_each(|name| std::fs::write(site.root.join("manifests").join(name), &edited).unwrap());
+    let report = site.offline(&["inspect"]).ok();
+    for text in [
+        "Live:      revision 2",
+        "revision 1 in web-pod-1",
+        "at spec.containers[0].image",
+        "web-pod.yaml.bak names the same pod",
+    ] {
+        assert!(report.contains(text), "{report}");
+    }
+    site.offline(&["restore", "web"]).fails_with("web-pod.yaml.bak");
+    std::fs::remove_file(site.root.join("manifests/web-pod.yaml.bak")).unwrap();
+    site.offline(&["restore", "web", "--revision=7"]).fails_with("has no revision 7");
+    site.offline(&["restore", "web"]).ok();
+    assert_eq!((site.live().revision(), site.list("manifests").len()), (Some(1), 2));
+    assert!(site.offline(&["inspect", "web"]).ok().contains("from revision 2: restored by hand"));
+    assert_eq!(site.list("resources/replaced-manifests").len(), 1);
+}
+
+fn an_operator_can_embed_the_install_with_a_hook(scene: &Scene) {
+    use installer_cli::{InstallArgs, Installer, Reason};
+    let site = Site::new(scene);
+    site.publish_plain(1);
+    let flags = site
+        .args(1)
+        .into_iter()
+        .filter(|flag| flag != "-v=2")
+        .chain([format!("--kubeconfig={}", scene.kubeconfig.display())]);
+    let args = InstallArgs::parse_from(flags);
+    let run = |edit: fn(&mut Value) -> Result<(), String>| {
+        RUNTIME.block_on(Installer::new(args.clone()).edit_pod(edit).run())
+    };
+    assert!(run(|_| Err("no zone".into())).unwrap_err().message.contains("no zone"));
+    let emptied = run(|pod| {
+        pod["spec"]["containers"] = json!([]);
+        Ok(())
+    });
+    assert!(emptied.unwrap_err().reason == Reason::InvalidManifest && site.list("manifests").is_empty());
+    let edited = run(|pod| {
+        pod["spec"]["hostname"] = "edited".into();
+        Ok(())
+    });
+    assert!(edited.is_ok() && site.live().spec()["hostname"] == "edited");
+}

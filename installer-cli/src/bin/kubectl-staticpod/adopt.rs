@@ -1,0 +1,202 @@
+//! `adopt`: a StaticPodSet for manifests that already run.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use installer_api::client::Api;
+use installer_api::manifest::{MAX_BYTES, Manifest, items};
+use installer_api::names::{self, annotation};
+use installer_api::set::sets_path;
+use serde_json::{Value, json};
+
+use crate::per_node::{self, Node};
+use crate::{Format, Result, Target};
+
+const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane=";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The manifest, or each node's copy of it
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// The labels of the nodes that run it [default: node-role.kubernetes.io/control-plane=]
+    #[arg(short = 'l', long, value_delimiter = ',', value_name = "KEY=VALUE")]
+    selector: Vec<String>,
+    /// Its file name on the nodes [default: that of FILE]
+    #[arg(long, value_parser = names::manifest_name, value_name = "NAME")]
+    manifest_name: Option<String>,
+    /// Ask no cluster: check no name or address against its nodes
+    #[arg(long)]
+    offline: bool,
+    /// The form of the set
+    #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
+    output: Format,
+}
+
+/// What the cluster knows.
+struct Known {
+    nodes: Vec<Node>,
+    /// The set, when a manifest is adopted again.
+    set: Option<Value>,
+}
+
+fn read(path: &PathBuf) -> Result<(String, Manifest)> {
+    let (name, mut bytes) = (path.display().to_string(), Vec::new());
+    let file = std::fs::File::open(path).map(|file| std::io::Read::take(file, MAX_BYTES as u64 + 1));
+    file.and_then(|mut file| std::io::Read::read_to_end(&mut file, &mut bytes))
+        .map_err(|error| format!("cannot read {name}: {error}"))?;
+    let pod = Manifest::parse(&bytes)
+        .and_then(|pod| pod.check().map(|()| pod))
+        .map_err(|error| format!("{name}: {error}"))?;
+    Ok((name, pod))
+}
+
+impl Args {
+    pub async fn run(self, target: &Target) -> Result<()> {
+        let files = self.files.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let (file, first) = files.first().ok_or("no file was given")?;
+        let full_name = first.full_name();
+        let (namespace, name) = full_name.split_once('/').unwrap_or_default();
+        names::object_name(namespace).map_err(|problem| format!("{file}: metadata.namespace: {problem}"))?;
+        if target.namespace.as_ref().is_some_and(|asked| asked != namespace) {
+            return Err(format!(
+                "{file} runs in the namespace {namespace}, and its set must be there too; drop --namespace"
+            )
+            .into());
+        }
+        let known = match self.offline {
+            true => None,
+            false => self
+                .ask(target, namespace, name)
+                .await
+                .inspect_err(|error| eprintln!("note: going on without a cluster ({error})"))
+                .ok(),
+        };
+        let (mut pod, identities) = per_node::fold(&files, drop_marks, known.as_ref().map(|known| &known.nodes[..]))?;
+        for ((file, _), identity) in files.iter().zip(&identities).filter(|_| known.is_none()) {
+            identity
+                .address
+                .inspect(|address| eprintln!("note: {file}: check that {address} is its node's InternalIP"));
+            identity.name.as_ref().inspect(|name| eprintln!("note: {file}: check that {name:?} is its node's name"));
+        }
+
+        let existing = known.and_then(|known| known.set);
+        remount_inputs(&mut pod, first, existing.as_ref())?;
+        let mut spec =
+            existing.map_or_else(|| json!({ "manifestName": self.manifest_name(name) }), |set| set["spec"].clone());
+        if spec["nodeSelector"].is_null() || !self.selector.is_empty() {
+            let label = |label: &str| {
+                label
+                    .split_once('=')
+                    .map(|(key, value)| (key.to_owned(), value.to_owned()))
+                    .ok_or(format!("--selector {label}: write KEY=VALUE"))
+            };
+            spec["nodeSelector"] = json!({ "matchLabels": self.labels().into_iter().map(label).collect::<std::result::Result<Value, _>>()? });
+        }
+        make_safe_to_roll(name, &mut pod, &mut spec);
+        let kept = ["labels", "annotations"].into_iter().map(|map| (map, pod["metadata"][map].clone()));
+        let metadata: Value = kept.filter(|(_, map)| map.as_object().is_some_and(|map| !map.is_empty())).collect();
+        spec["template"] = json!({ "metadata": metadata, "spec": pod["spec"] });
+        let digests: std::collections::BTreeSet<String> = files.iter().map(|(_, pod)| pod.digest()).collect();
+        let metadata = json!({ "name": name, "namespace": namespace, "annotations": { annotation::ADOPT: Vec::from_iter(digests).join(",") } });
+        self.output.print(&json!({ "apiVersion": "staticpod.dev/v1alpha1", "kind": "StaticPodSet", "metadata": metadata, "spec": spec }))
+    }
+
+    fn labels(&self) -> Vec<&str> {
+        if self.selector.is_empty() { vec![CONTROL_PLANE] } else { self.selector.iter().map(String::as_str).collect() }
+    }
+
+    /// Copies from several nodes may have been renamed to tell them apart.
+    fn manifest_name(&self, pod: &str) -> String {
+        let mut file_names = self
+            .files
+            .iter()
+            .map(|path| path.file_name().and_then(|name| name.to_str()).filter(|name| name.contains('.')));
+        let shared = file_names.next().flatten().filter(|first| file_names.all(|name| name == Some(first)));
+        self.manifest_name.clone().unwrap_or_else(|| shared.map_or_else(|| format!("{pod}.yaml"), str::to_owned))
+    }
+
+    async fn ask(&self, target: &Target, namespace: &str, name: &str) -> Result<Known> {
+        #[derive(serde::Deserialize)]
+        struct Row {
+            cells: Vec<Value>,
+        }
+        #[derive(serde::Deserialize)]
+        struct Table {
+            #[serde(rename = "columnDefinitions")]
+            columns: Vec<Value>,
+            rows: Vec<Row>,
+        }
+        let api: Api = target.connect().await?.with_timeout(Duration::from_secs(5));
+        // kubectl's table of nodes is a small fraction of the nodes themselves.
+        let set_path = format!("{}/{name}", sets_path(namespace));
+        let (table, set) = futures::try_join!(api.table::<Table>("/api/v1/nodes"), api.get(&set_path))?;
+        let column = table.columns.iter().position(|column| column["name"] == "Internal-IP");
+        let node = |Row { cells }: &Row| {
+            let address = column.and_then(|column| cells.get(column)?.as_str()?.parse().ok());
+            Some(Node { name: cells.first()?.as_str()?.into(), address })
+        };
+        Ok(Known { nodes: table.rows.iter().filter_map(node).collect(), set })
+    }
+}
+
+/// Drops what an installer or kubeadm put on one node's copy. Each node keeps its own kubeadm annotations.
+fn drop_marks(pod: &mut Value) {
+    let was_installed = !pod["metadata"]["annotations"][annotation::FOLDER].is_null();
+    let mut metadata = json!({ "name": pod["metadata"]["name"], "namespace": pod["metadata"]["namespace"] });
+    for map in ["labels", "annotations"] {
+        let is_mark = |key: &str| {
+            names::is_mark(key)
+                || key.starts_with(annotation::KUBEADM_PREFIX)
+                || (was_installed && key == names::REVISION_LABEL)
+        };
+        let entries = pod["metadata"][map].as_object().into_iter().flatten();
+        metadata[map] =
+            entries.filter(|(key, _)| !is_mark(key)).map(|(key, value)| (key.clone(), value.clone())).collect();
+    }
+    *pod = json!({ "metadata": metadata, "spec": pod["spec"] });
+    // kubeadm gives this flag only to the members that joined later.
+    for list in ["command", "args"].into_iter().filter(|_| metadata["name"] == "etcd") {
+        let words = pod.pointer_mut(&format!("/spec/containers/0/{list}")).and_then(Value::as_array_mut);
+        words.into_iter().for_each(|words| words.retain(|word| !is_cluster_state(word)));
+    }
+}
+
+/// A set's own manifest mounts its inputs from a revision's folder. They go back to being volumes of the set.
+fn remount_inputs(pod: &mut Value, manifest: &Manifest, set: Option<&Value>) -> Result<()> {
+    let Some(folder) = manifest.annotation(annotation::FOLDER) else { return Ok(()) };
+    let is_input = |volume: &&mut Value| volume["hostPath"]["path"].as_str().is_some_and(|path| path.contains(folder));
+    for volume in pod["spec"].get_mut("volumes").and_then(Value::as_array_mut).into_iter().flatten().filter(is_input) {
+        let original = set.and_then(|set| {
+            items(&set["spec"]["template"]["spec"]["volumes"])
+                .iter()
+                .find(|original| original["name"] == volume["name"])
+        });
+        *volume = original.cloned().ok_or_else(|| {
+            format!(
+                "the volume {} holds a revision's files, and its set was not found; adopt it with the cluster at hand",
+                volume["name"]
+            )
+        })?;
+    }
+    Ok(())
+}
+
+fn make_safe_to_roll(name: &str, pod: &mut Value, spec: &mut Value) {
+    if matches!(name, "etcd" | "kube-apiserver") && spec["minReadySeconds"].is_null() {
+        spec["minReadySeconds"] = 30.into();
+    }
+    let container = pod.pointer_mut("/spec/containers/0").filter(|_| name == "etcd");
+    let words = container.and_then(|container| {
+        container.get_mut(if container["args"].is_array() { "args" } else { "command" })?.as_array_mut()
+    });
+    let Some(words) = words else { return };
+    let peer_urls = words.iter().find_map(|word| word.as_str()?.strip_prefix("--listen-peer-urls="));
+    spec["peerPort"] = peer_urls.and_then(|urls| urls.rsplit(':').next()?.parse::<u16>().ok()).unwrap_or(2380).into();
+    // An empty node must join the cluster, and never found a second one.
+    words.push("--initial-cluster-state=existing".into());
+}
+
+fn is_cluster_state(word: &Value) -> bool {
+    word.as_str().is_some_and(|word| word.starts_with("--initial-cluster-state="))
+}
