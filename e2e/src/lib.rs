@@ -8,6 +8,7 @@ pub mod control_plane;
 pub mod image;
 pub mod kube;
 pub mod nodes;
+pub mod openshift;
 pub mod process;
 pub mod proxy;
 pub mod sandbox;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use installer_api::input::Input;
+use installer_api::input::{Input, Kind};
 
 use crate::disk::{self, Context, Lock, Result, Scratch};
 use crate::tree::{self, Tree};
@@ -60,10 +60,8 @@ impl StagedCerts {
 
     /// Swaps each folder in whole, so that a key is never beside another certificate than its own.
     pub fn publish(self) -> Result<()> {
-        let parents: std::collections::BTreeSet<_> =
-            self.changes.iter().filter_map(|(folder, _)| Some(self.dir.join(folder.parent()?))).collect();
-        parents.iter().try_for_each(|parent| disk::ensure_folder(parent, 0o755))?;
         for (index, (folder, exists)) in self.changes.iter().enumerate() {
+            disk::ensure_folder(&self.dir.join(folder.parent().unwrap_or(folder)), 0o755)?;
             let (staged, path) = (self.staging.path().join(index.to_string()), self.dir.join(folder));
             if *exists {
                 disk::swap_in(&staged, &path)
@@ -71,6 +69,8 @@ impl StagedCerts {
                 std::fs::rename(&path, staged).doing("remove", &path)
             }?;
         }
-        parents.iter().try_for_each(|parent| disk::sync(parent))
+        // Even with no change: the run that made the last one may have died before this.
+        let parents = [Kind::ConfigMap, Kind::Secret].map(|kind| self.dir.join(kind.plural()));
+        parents.iter().filter(|parent| parent.exists()).try_for_each(|parent| disk::sync(parent))
     }
 }

@@ -7,7 +7,7 @@ use installer_api::names;
 
 use crate::disk::{self, Context, Result};
 use crate::live::{Live, Switch};
-use crate::site::Site;
+use crate::site::{Folder, Site};
 
 /// Removes the revision folders whose numbers are `unwanted`, unless the live or the last good
 /// manifest uses them. The caller holds the lock.
@@ -28,13 +28,11 @@ pub fn folders(site: &Site, unwanted: impl Fn(Revision) -> bool) -> Result<()> {
     let is_last_good =
         |name: &str| last_good.as_deref().and_then(Path::parent).is_some_and(|folder| folder.ends_with(name));
 
-    let mut doomed = site.folders()?;
-    doomed.retain(|folder| {
-        unwanted(folder.revision)
-            && !installed_from.contains(folder)
-            && !is_mounted(&folder.name)
-            && !is_last_good(&folder.name)
-    });
+    let is_used =
+        |folder: &Folder| installed_from.contains(folder) || is_mounted(&folder.name) || is_last_good(&folder.name);
+    let (used, mut doomed): (Vec<_>, Vec<_>) = site.folders()?.into_iter().partition(is_used);
+    // After an etcd restore a number can have two folders, and the one that is not in use is stale.
+    doomed.retain(|folder| unwanted(folder.revision) || used.iter().any(|used| used.revision == folder.revision));
     if doomed.is_empty() {
         return Ok(());
     }

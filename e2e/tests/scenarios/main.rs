@@ -1,12 +1,15 @@
 //! Scenarios on one shared cluster, each in a namespace of its own. S-numbers are in `docs/guarantees.md`.
 
+mod availability;
 mod crashes;
 mod deploy;
 mod drop_in;
 mod files;
 mod lease;
+mod openshift;
 mod rollout;
 mod site;
+mod status;
 
 use std::sync::{PoisonError, RwLock};
 
@@ -47,11 +50,20 @@ fn main() {
     let mut arguments = Arguments::from_args();
     // Most of a scenario's time is spent waiting for a kubelet.
     arguments.test_threads.get_or_insert(6);
-    let mut scenarios: Vec<Scenario> =
-        [lease::all(), rollout::all(), crashes::all(), drop_in::all(), files::all(), deploy::all()]
-            .into_iter()
-            .flatten()
-            .collect();
+    let mut scenarios: Vec<Scenario> = [
+        lease::all(),
+        availability::all(),
+        openshift::all(),
+        status::all(),
+        rollout::all(),
+        crashes::all(),
+        drop_in::all(),
+        files::all(),
+        deploy::all(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect();
     scenarios.sort_by_key(|scenario| scenario.needs == Needs::Alone);
 
     let is_chosen = |scenario: &Scenario| !arguments.is_filtered_out(&Trial::test(&scenario.name, || Ok(())));

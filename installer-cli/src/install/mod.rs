@@ -106,7 +106,7 @@ impl Installer {
         let mut bundle = self.bundle(&site, &pod, &inputs)?;
 
         let _locks = self.lock(&site).await?;
-        let (_cert_lock, cert_inputs) = self.fetch_certs(api).await?;
+        let (cert_lock, cert_inputs) = self.fetch_certs(api).await?;
         let outdated_certs = self.outdated_certs(&cert_inputs)?;
         if let Some(order) = order {
             bundle.extras.extend(monitor::manifest(&site, args, order)?);
@@ -126,7 +126,7 @@ impl Installer {
 
         let stamp = order.map(|order| order.id.to_string()).or(own_uid.map(str::to_owned));
         let stamp = stamp.unwrap_or_else(|| format!("by-hand-{}", chrono::Utc::now().timestamp_millis()));
-        let certs = self.cert_dir().filter(|_| !outdated_certs.is_empty());
+        let certs = self.cert_dir().filter(|_| cert_lock.is_some());
         let certs = certs.map(|dir| StagedCerts::new(dir, &outdated_certs)).transpose()?;
         let staged = StagedInstall::new(&site, &bundle, switch, &live, certs, &stamp)?;
         wanted::confirm(api, args, own_uid).await?;
@@ -140,11 +140,10 @@ impl Installer {
         tracing::info!(node = args.node_name, revision = args.revision, "installed {}", site.live().display());
 
         if let Some(keep) = order.and_then(|order| order.keep.as_ref()) {
-            // After an etcd restore, a set has folders under numbers that now mean other revisions.
-            let is_stale = |number| number == args.revision || !keep.contains(&number);
+            // After an etcd restore, a set has folders under numbers that are yet to be used again.
             let is_eligible = |number| site.owner.is_some() || number < args.revision;
             // The pod is in place, so a failure here is not the install's. The next one tries again.
-            if let Err(report) = prune::folders(&site, |number| is_stale(number) && is_eligible(number)) {
+            if let Err(report) = prune::folders(&site, |number| !keep.contains(&number) && is_eligible(number)) {
                 tracing::warn!("{}", report.message);
             }
         }

@@ -106,11 +106,10 @@ impl Pass<'_> {
         let number = self.latest.map(|latest| latest.number);
         let is_wanted =
             matches!(self.observed.revisions.next, Next::None) && self.latest.is_some_and(|latest| latest.is_release);
-        // A node that has only just joined, or been replaced, is in no entry yet.
-        let selected = self.observed.nodes.values().filter(|node| self.observed.desired.selects(node)).count();
         let is_everywhere = is_wanted
-            && selected > 0
-            && selected == members.len()
+            && !self.has_no_nodes
+            && !members.is_empty()
+            && self.joining == 0
             && members.iter().all(|member| member.entry.current() == number && !member.is_active());
         let is_running = |member: &Member| {
             member.is_serving()

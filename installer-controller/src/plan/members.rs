@@ -17,11 +17,12 @@ impl<'a> Pass<'a> {
             status.node_statuses.iter().map(|entry| (entry.node_name.as_str(), entry)).collect();
         // A selector that matches nothing is far likelier a slip than a wish to leave every node.
         self.has_no_nodes = !deleting && !nodes.values().any(|node| desired.selects(node));
-        let (mut members, mut leaving) = (Vec::new(), Vec::new());
+        let (mut members, mut leaving, mut selected) = (Vec::new(), Vec::new(), 0);
         for (name, node) in nodes {
             let entry = entries.remove(name.as_str());
             let belongs = !deleting && (desired.selects(node) || (self.has_no_nodes && entry.is_some()));
             let uninstaller = self.uninstaller(name);
+            selected += usize::from(belongs);
             match (entry, uninstaller) {
                 // Its successor joins with the next plan, since a stored revision may never go down.
                 (Some(entry), _) if entry.node_uid.as_ref().is_some_and(|uid| *uid != node.uid) => {
@@ -39,6 +40,7 @@ impl<'a> Pass<'a> {
             }
         }
         entries.into_keys().for_each(|name| self.left(name, "is gone"));
+        self.joining = selected - members.len();
         (members, leaving)
     }
 

@@ -142,6 +142,8 @@ struct Pass<'a> {
     troubles: Vec<(Problem, Duration)>,
     /// Whether the selectors pick no node.
     has_no_nodes: bool,
+    /// Selected nodes that become members only with a later plan. They count as down.
+    joining: usize,
 }
 
 /// Decides the next step of a rollout.
@@ -160,6 +162,7 @@ pub fn plan(observed: Observed, timers: &Timers, now: Now) -> Plan {
         failures: Vec::new(),
         troubles: Vec::new(),
         has_no_nodes: false,
+        joining: 0,
     };
     let (mut members, leaving) = pass.members();
     if let Next::Cut(cut) = &observed.revisions.next

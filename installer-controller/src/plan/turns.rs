@@ -55,7 +55,8 @@ impl Ledger {
 impl<'a> Pass<'a> {
     pub(super) fn give_turns(&mut self, members: &mut [Member<'a>]) {
         let limit = self.policy.budget.of(members.len());
-        let mut ledger = Ledger { limit, claims: vec![Claim::Nothing; members.len()], down: 0, doubtful: 0, busy: 0 };
+        let mut ledger =
+            Ledger { limit, claims: vec![Claim::Nothing; members.len()], down: self.joining, doubtful: 0, busy: 0 };
         for (index, member) in members.iter().enumerate() {
             ledger.raise(index, self.claim(member));
             ledger.busy += usize::from(member.is_active() && (member.step != Step::Due || !member.node.ready));
