@@ -15,6 +15,7 @@ use crate::nodes::cgroup;
 use crate::tools;
 
 const DIR: &str = "E2E_SANDBOX";
+const OUTER: &str = "E2E_OUTER_SANDBOX";
 const PORT: &str = "E2E_OUTSIDE_PORT";
 
 /// Real kubelets need root. `E2E_NODES=real` insists on them, and `E2E_NODES=simulated` does without.
@@ -37,10 +38,20 @@ pub fn enter() -> PathBuf {
     std::process::exit(runtime.block_on(supervise()))
 }
 
+/// From inside the sandbox: a command that runs this program again, in a second sandbox within it.
+pub fn nested() -> Command {
+    let (dir, mut command) = (enter(), Command::new(std::env::current_exe().unwrap()));
+    command.env_remove(DIR).env(OUTER, &dir).env("E2E_PROGRAMS", dir.join("bin"));
+    command
+}
+
 async fn supervise() -> i32 {
     let [mut interrupt, mut terminate, mut hangup] =
         [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(|kind| signal(kind).unwrap());
-    let dir = tempfile::Builder::new().prefix("staticpod-").tempdir().unwrap();
+    // A nested sandbox's folder and cgroups go by the outer one's name, and so are cleared with it.
+    let outer = std::env::var_os(OUTER).map(PathBuf::from);
+    let prefix = format!("{}-", outer.as_ref().and_then(|outer| outer.file_name()?.to_str()).unwrap_or("staticpod"));
+    let dir = tempfile::Builder::new().prefix(&prefix).tempdir_in(outer.unwrap_or_else(std::env::temp_dir)).unwrap();
     let Ok(path) = std::panic::catch_unwind(|| tools::prepare(&dir.path().join("bin"), has_real_nodes())) else {
         return 1;
     };

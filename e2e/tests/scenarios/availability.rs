@@ -186,8 +186,8 @@ fn s27_a_refused_pod_is_retried(scene: &Scene) {
     };
     holder.create(claiming(&holder));
     holder.await_revision(1);
-    web.create(claiming(&web));
-    web.await_degraded("Halted", "free ports");
+    web.create(hurried(20, claiming(&web)));
+    web.await_degraded("Halted", "its new pod to appear");
     scene.kube.delete(&holder.path());
     web.await_revision(1);
     assert_eq!(web.page(2).as_deref(), Some("one"));

@@ -25,8 +25,9 @@ fn manifests(namespace: &str, image: &str) -> String {
 }
 
 fn the_kustomization_equals_what_manifests_prints(scene: &Scene) {
+    // kustomize writes 1.0 as 1.
     let sorted = |text: String| {
-        let mut objects = documents(text.as_bytes()).unwrap();
+        let mut objects = documents(text.replace(".0\n", "\n").as_bytes()).unwrap();
         objects.sort_by_key(|object| object["kind"].to_string());
         objects
     };

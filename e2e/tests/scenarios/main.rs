@@ -1,4 +1,4 @@
-//! Scenarios on one shared cluster, each in a namespace of its own. S-numbers are in `docs/guarantees.md`.
+//! Scenarios on a real cluster, each in a namespace of its own. S-numbers are in `docs/guarantees.md`.
 
 mod availability;
 mod crashes;
@@ -7,15 +7,24 @@ mod drop_in;
 mod files;
 mod lease;
 mod openshift;
+mod operands;
+mod plugin;
 mod rollout;
 mod site;
 mod status;
 
-use std::sync::{PoisonError, RwLock};
+use std::sync::Mutex;
 
 use e2e::cluster::Cluster;
+use e2e::process::Run;
+use e2e::sandbox;
 use e2e::scene::Scene;
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Failed, Trial};
+
+/// How many scenarios share the cluster at once. Most of their time is spent waiting for a kubelet.
+const SHARED_LANES: usize = 5;
+/// How many more run beside them, each on a cluster of its own.
+const LONE_LANES: usize = 2;
 
 /// What a scenario needs.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,7 +33,7 @@ pub enum Needs {
     Any,
     Kubelets,
     Strace,
-    /// Real kubelets, and no other scenario running: it stops nodes or the API server.
+    /// Real kubelets in a cluster of its own: it stops nodes or the API server.
     Alone,
 }
 
@@ -45,48 +54,83 @@ macro_rules! scenarios {
     };
 }
 
-fn main() {
-    static TURN: RwLock<()> = RwLock::new(());
-    let mut arguments = Arguments::from_args();
-    // Most of a scenario's time is spent waiting for a kubelet.
-    arguments.test_threads.get_or_insert(6);
-    let mut scenarios: Vec<Scenario> = [
-        lease::all(),
-        availability::all(),
-        openshift::all(),
-        status::all(),
-        rollout::all(),
-        crashes::all(),
-        drop_in::all(),
-        files::all(),
-        deploy::all(),
-    ]
-    .into_iter()
-    .flatten()
-    .collect();
-    scenarios.sort_by_key(|scenario| scenario.needs == Needs::Alone);
-
-    let is_chosen = |scenario: &Scenario| !arguments.is_filtered_out(&Trial::test(&scenario.name, || Ok(())));
-    let cluster = (!arguments.list && scenarios.iter().any(is_chosen)).then(|| Cluster::start(3));
-    cluster.inspect(|cluster| println!("Scenarios run on {}.", cluster.describe()));
-    let trial = |(index, Scenario { name, needs, run }): (usize, Scenario)| {
-        let lack = match needs {
-            Needs::Kubelets | Needs::Alone if !e2e::sandbox::has_real_nodes() => Some("needs real kubelets"),
+impl Scenario {
+    fn lack(&self) -> Option<&'static str> {
+        match self.needs {
+            Needs::Kubelets | Needs::Alone if !sandbox::has_real_nodes() => Some("needs real kubelets"),
             Needs::Strace if e2e::tools::find("strace").is_none() => Some("needs strace"),
             _ => None,
+        }
+    }
+
+    fn run_on(&self, cluster: &'static Cluster, index: usize) -> Result<(), Failed> {
+        let began = std::time::Instant::now();
+        let outcome = if self.needs == Needs::Alone {
+            let ran = sandbox::nested().env("E2E_ALONE", &self.name).run();
+            if ran.status.success() { Ok(()) } else { Err(ran.stderr.into()) }
+        } else {
+            let run = || (self.run)(&Scene::new(cluster, &format!("t{index:02}")));
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).map_err(|_| "it panicked; see above".into())
         };
-        let title = name.clone();
-        let run = move || {
-            let _shared = (needs != Needs::Alone).then(|| TURN.read().unwrap_or_else(PoisonError::into_inner));
-            let _alone = (needs == Needs::Alone).then(|| TURN.write().unwrap_or_else(PoisonError::into_inner));
-            let began = std::time::Instant::now();
-            run(&Scene::new(cluster.unwrap(), &format!("t{index:02}")));
-            if std::env::var_os("E2E_TIMES").is_some() {
-                eprintln!("{:>4} s {title}", began.elapsed().as_secs());
-            }
-            Ok(())
-        };
-        Trial::test(name, run).with_ignored_flag(lack.is_some()).with_kind(lack.unwrap_or_default())
+        eprintln!("{:>4} s  {}", began.elapsed().as_secs(), self.name);
+        outcome
+    }
+}
+
+fn main() {
+    // The longest come first.
+    let modules = [
+        operands::all,
+        lease::all,
+        availability::all,
+        rollout::all,
+        openshift::all,
+        plugin::all,
+        status::all,
+        crashes::all,
+        files::all,
+        deploy::all,
+        drop_in::all,
+    ];
+    let mut scenarios: Vec<Scenario> = modules.into_iter().flat_map(|all| all()).collect();
+    if let Ok(name) = std::env::var("E2E_ALONE") {
+        let scenario = scenarios.iter().find(|scenario| scenario.name == name).unwrap();
+        return (scenario.run)(&Scene::new(Cluster::start(3), "alone"));
+    }
+    let arguments = Arguments::from_args();
+    let trial = |scenario: &Scenario, outcome: Result<(), Failed>| {
+        Trial::test(&scenario.name, || outcome)
+            .with_ignored_flag(scenario.lack().is_some())
+            .with_kind(scenario.lack().unwrap_or_default())
     };
-    libtest_mimic::run(&arguments, scenarios.into_iter().enumerate().map(trial).collect()).exit();
+    let total = scenarios.len();
+    scenarios.retain(|scenario| !arguments.is_filtered_out(&Trial::test(&scenario.name, || Ok(()))));
+    let outcomes: Vec<Mutex<Result<(), Failed>>> =
+        scenarios.iter().map(|_| Mutex::new(Err("it did not run".into()))).collect();
+    if !arguments.list && !scenarios.is_empty() {
+        let cluster = Cluster::start(3);
+        println!("Running {} of {total} scenarios on {}.", scenarios.len(), cluster.describe());
+        let queue = |is_alone: bool| {
+            let runnable = scenarios
+                .iter()
+                .enumerate()
+                .filter(move |(_, scenario)| scenario.lack().is_none() && (scenario.needs == Needs::Alone) == is_alone);
+            Mutex::new(runnable)
+        };
+        let (shared, alone) = (queue(false), queue(true));
+        std::thread::scope(|scope| {
+            for queue in [[&shared; SHARED_LANES].as_slice(), &[&alone; LONE_LANES]].concat() {
+                let (next, outcomes) = (move || queue.lock().unwrap().next(), &outcomes);
+                scope.spawn(move || {
+                    std::iter::from_fn(next).for_each(|(index, scenario)| {
+                        let outcome = scenario.run_on(cluster, index);
+                        *outcomes[index].lock().unwrap() = outcome;
+                    })
+                });
+            }
+        });
+    }
+    let trials =
+        scenarios.iter().zip(outcomes).map(|(scenario, outcome)| trial(scenario, outcome.into_inner().unwrap()));
+    libtest_mimic::run(&arguments, trials.collect()).exit();
 }

@@ -119,7 +119,9 @@ impl<'a> Pass<'a> {
             return Step::Undo;
         }
         // The kubelet never looks again at a pod that it refused, and trying again stops nothing.
-        let is_refused = member.mirror.is_some_and(|mirror| mirror.phase == Phase::Failed);
+        // Such a pod mostly has no mirror pod at all.
+        let is_refused =
+            member.mirror.map_or(self.policy.on_failure != OnFailure::Halt, |mirror| mirror.phase == Phase::Failed);
         if member.entry.failure_at(target) != Some(Reason::Halted) || is_refused || self.is_excused(member) {
             return Step::Due;
         }

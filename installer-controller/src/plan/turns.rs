@@ -9,6 +9,7 @@ use installer_api::order::{InstallId, Peers, Task};
 use installer_api::report::Reason;
 use installer_api::text::some_of;
 
+use super::health::DETAILED_NODES;
 use super::member::{Member, Step};
 use super::{Action, Budget, Install, Latest, Pass, Problem};
 
@@ -32,6 +33,23 @@ struct Ledger {
     doubtful: usize,
     /// Nodes that are being changed, or hold their turn to be.
     busy: usize,
+    /// Nodes whose entry has a target.
+    targets: usize,
+}
+
+/// The nodes on which the latest revision's pod has failed. While there are any, no other is tried.
+struct Halt<'a> {
+    failed: Vec<&'a str>,
+    /// False once they are all due again. They may then be waiting for a broken node, which must not wait for them.
+    holds_repairs: bool,
+}
+
+impl Halt<'_> {
+    /// The failed node that holds `member` back. One with no pod has nothing to lose.
+    fn of(&self, member: &Member) -> Option<&str> {
+        let has_a_stake = member.is_serving() || (member.mirror.is_some() && self.holds_repairs);
+        self.failed.first().copied().filter(|_| has_a_stake && self.failed.binary_search(&member.name).is_err())
+    }
 }
 
 impl Ledger {
@@ -55,10 +73,17 @@ impl Ledger {
 impl<'a> Pass<'a> {
     pub(super) fn give_turns(&mut self, members: &mut [Member<'a>]) {
         let limit = self.policy.budget.of(members.len());
-        let mut ledger =
-            Ledger { limit, claims: vec![Claim::Nothing; members.len()], down: self.joining, doubtful: 0, busy: 0 };
+        let mut ledger = Ledger {
+            limit,
+            claims: vec![Claim::Nothing; members.len()],
+            down: self.joining,
+            doubtful: 0,
+            busy: 0,
+            targets: 0,
+        };
         for (index, member) in members.iter().enumerate() {
             ledger.raise(index, self.claim(member));
+            ledger.targets += usize::from(member.is_active());
             ledger.busy += usize::from(member.is_active() && (member.step != Step::Due || !member.node.ready));
         }
         let blockers =
@@ -68,53 +93,77 @@ impl<'a> Pass<'a> {
         let undoing = members.iter_mut().filter(|member| member.step == Step::Undo && member.node.ready);
         undoing.for_each(|member| self.undo(member));
 
-        let Some(latest) = self.latest else { return };
-        let has_failed = |member: &&Member| member.open_failure(latest.number).is_some_and(Reason::is_operand_failure);
-        let failed: Vec<&str> = members.iter().filter(has_failed).map(|member| member.name).collect();
-        let mut queue: Vec<usize> =
-            (0..members.len()).filter(|&index| members[index].step == Step::Due && members[index].node.ready).collect();
-        queue.sort_by_key(|&index| worst_first(&members[index]));
-        let mut has_target = members.iter().filter(|member| member.is_active()).count();
-
-        for index in queue {
-            let member = &mut members[index];
-            let (is_first, is_serving) = (self.is_first_install(member, latest.number), member.is_serving());
-            let is_serial = self.policy.budget == Budget::Serial;
-            let has_slot = (ledger.busy < limit || (is_first && !is_serial))
-                && (!is_serial || member.is_active() || has_target == 0);
-            let is_allowed = has_slot && (!is_serving || ledger.has_room(index, Claim::Down));
-            if !self.may_start() {
-                member.wait_for(if self.policy.paused { "the rollout to be resumed" } else { "the next revision" });
-            } else if !is_allowed || (!failed.is_empty() && !failed.contains(&member.name) && member.mirror.is_some()) {
-                has_target -= usize::from(self.release(member, latest.number));
-                member.wait_for(match (failed.first(), blockers.as_str()) {
-                    _ if members_are_many(&ledger) => "its turn".into(),
-                    (Some(failed), _) if *failed != member.name => {
-                        format!("a fix; revision {} failed on {failed}", latest.number)
-                    }
-                    (_, names) if is_serving && !names.is_empty() => format!("{names} to be available"),
-                    _ => "its turn".into(),
-                });
-                if member.is_unsettled() && is_serving {
-                    ledger.raise(index, Claim::Doubtful);
-                }
-            } else if member.is_new {
-                member.wait_for("its turn");
-            } else {
-                let is_clear = !is_serving || ledger.has_room(index, Claim::Doubtful);
-                if !is_clear && !member.is_active() {
-                    member.wait_for("the other nodes to stay Ready");
-                    continue;
-                }
-                ledger.raise(index, Claim::Down);
-                ledger.busy += 1;
-                has_target += usize::from(!member.is_active());
-                if let Some(task) = self.take_turn(member, latest, is_clear) {
+        if let Some(latest) = self.latest {
+            let halt = self.halt(members, latest.number);
+            let mut queue: Vec<usize> = (0..members.len())
+                .filter(|&index| members[index].step == Step::Due && members[index].node.ready)
+                .collect();
+            queue.sort_by_key(|&index| worst_first(&members[index]));
+            for index in queue {
+                let member = &mut members[index];
+                if let Some(task) = self.offer_turn(member, latest, &mut ledger, index, &halt, &blockers) {
                     let peers = self.peers(members, index, limit);
                     self.install(&mut members[index], latest.number, task, peers);
                 }
             }
         }
+    }
+
+    fn halt(&mut self, members: &mut [Member<'a>], latest: Revision) -> Halt<'a> {
+        let mut halt = Halt { failed: Vec::new(), holds_repairs: false };
+        for member in
+            members.iter_mut().filter(|member| member.open_failure(latest).is_some_and(Reason::is_operand_failure))
+        {
+            halt.failed.push(member.name);
+            halt.holds_repairs |=
+                member.step != Step::Skipped && (member.step != Step::Due || !self.is_due(member, latest));
+        }
+        halt
+    }
+
+    /// Gives the node's task, if it may have a turn and begin now.
+    fn offer_turn(
+        &mut self,
+        member: &mut Member<'a>,
+        latest: &Latest,
+        ledger: &mut Ledger,
+        index: usize,
+        halt: &Halt,
+        blockers: &str,
+    ) -> Option<Task> {
+        if !self.may_start() {
+            member.wait_for(if self.policy.paused { "the rollout to be resumed" } else { "the next revision" });
+            return None;
+        }
+        let is_serving = member.is_serving();
+        let has_slot = match self.policy.budget {
+            Budget::Serial => ledger.busy == 0 && (member.is_active() || ledger.targets == 0),
+            _ => ledger.busy < ledger.limit || self.is_first_install(member, latest.number),
+        };
+        let halted_by = halt.of(member);
+        if !has_slot || halted_by.is_some() || (is_serving && !ledger.has_room(index, Claim::Down)) {
+            ledger.targets -= usize::from(self.release(member, latest.number));
+            if member.is_unsettled() && is_serving {
+                ledger.raise(index, Claim::Doubtful);
+            }
+            // With many nodes each entry stays short, and the conditions name the blockers.
+            member.wait_for(match halted_by {
+                _ if ledger.claims.len() > DETAILED_NODES => "its turn".into(),
+                Some(failed) => format!("a fix; revision {} failed on {failed}", latest.number),
+                None if is_serving && !blockers.is_empty() => format!("{blockers} to be available"),
+                None => "its turn".into(),
+            });
+            return None;
+        }
+        let is_clear = !is_serving || ledger.has_room(index, Claim::Doubtful);
+        if member.is_new || (!is_clear && !member.is_active()) {
+            member.wait_for(if member.is_new { "its turn" } else { "the other nodes to stay Ready" });
+            return None;
+        }
+        ledger.raise(index, Claim::Down);
+        ledger.busy += 1;
+        ledger.targets += usize::from(!member.is_active());
+        self.take_turn(member, latest, is_clear)
     }
 
     fn claim(&mut self, member: &Member) -> Claim {
@@ -163,7 +212,7 @@ impl<'a> Pass<'a> {
             self.fail(member, revision, Reason::Withdrawn, "it gave way to another node that is down");
         }
         if was_active {
-            (member.entry.target_revision, member.entry.next_retry_time) = (None, None);
+            member.entry.target_revision = None;
         }
         was_active
     }
@@ -253,11 +302,6 @@ impl<'a> Pass<'a> {
             task,
         }));
     }
-}
-
-/// Past this many nodes, each one's entry stays short, and the conditions name the blockers.
-fn members_are_many(ledger: &Ledger) -> bool {
-    ledger.claims.len() > super::health::DETAILED_NODES
 }
 
 /// library-go's order: the node that has the turn, then those that are worst off, then the oldest.

@@ -66,6 +66,7 @@ pub struct Controller {
     stored_revisions: Cached<BTreeMap<Revision, Content>>,
     revisions: Revisions,
     timers: Timers,
+    planned_at: Second,
     pub wake_at: Option<Second>,
     /// It is frozen, or restarting, until then. It still means to carry these out.
     pub stalled: Option<(Second, Vec<Action>)>,
@@ -114,6 +115,7 @@ impl Controller {
             self.assess(world);
         }
         if has_news || self.wake_at.is_some_and(|at| world.now >= at) {
+            self.planned_at = world.now;
             let plan = self.plan(world);
             self.commit(world, plan);
         }
@@ -293,13 +295,13 @@ impl Controller {
         world.note(|| format!("create {} to {:?}", pod.name, install.task));
         let (uid, delay) = (pod.uid.clone(), if world.strikes(4) { world.rng.u64(..50) } else { 0 });
         world.change_pods(&install.node).push(pod);
-        world.machines.get_mut(&install.node).unwrap().start(uid, install, world.now, delay);
+        world.machines.get_mut(&install.node).unwrap().start(uid, install, self.planned_at, world.now + delay);
     }
 
     fn check_retries(&self, world: &mut World, plan: &Plan) {
         let now = self.wall(world);
         for entry in &plan.status.node_statuses {
-            let reason = entry.target().and_then(|target| entry.failure_at(target));
+            let reason = entry.target().or(entry.failed()).and_then(|revision| entry.failure_at(revision));
             let cap = if reason == Some(Reason::OperandFailedFallback) { 7200 } else { 600 };
             let is_in_time = |due: Time| {
                 (due - now).num_seconds() <= cap

@@ -30,6 +30,7 @@ enum Stage {
 pub struct Process {
     pod_uid: String,
     install: Install,
+    /// When the controller decided on it.
     created: Second,
     stage: Stage,
     next_step: Second,
@@ -51,6 +52,7 @@ pub struct Machine {
     is_down_by_us: bool,
     /// Since when the API has shown it to be unavailable.
     shown_down: Option<Second>,
+    last_shown_down: Second,
     /// When the admin's leave to go on without it last applied.
     last_skippable: Option<Second>,
 }
@@ -60,8 +62,8 @@ impl Machine {
         Self { built: now, shown_down: Some(now), ..Self::default() }
     }
 
-    pub fn start(&mut self, pod_uid: String, install: Install, now: Second, delay: Second) {
-        self.processes.push(Process { pod_uid, install, created: now, stage: Stage::Pending, next_step: now + delay });
+    pub fn start(&mut self, pod_uid: String, install: Install, created: Second, next_step: Second) {
+        self.processes.push(Process { pod_uid, install, created, stage: Stage::Pending, next_step });
     }
 
     pub fn cut_power(&mut self, now: Second, until: Second) {
@@ -93,6 +95,8 @@ impl World {
         let is_reachable = machine.off.is_none_or(|(since, _)| self.now < since + NODE_GRACE);
         if self.nodes.now()[name].ready != is_reachable {
             self.nodes.change(self.now).get_mut(name).unwrap().ready = is_reachable;
+            // From now on only the watch of pods can show it down, and that may lag the watch of nodes.
+            machine.shown_down.take_if(|_| is_reachable);
         }
         if !is_reachable
             && (self.set.now().skips_unreachable || self.set.at(self.now.saturating_sub(LAG)).1.skips_unreachable)
@@ -109,6 +113,7 @@ impl World {
             pod.is_mirror && pod.ready_since.is_some() && pod.owner_uid.as_ref() == Some(&self.nodes.now()[name].uid)
         });
         machine.shown_down = (!is_reachable || !is_ready).then(|| machine.shown_down.unwrap_or(self.now));
+        machine.last_shown_down = machine.shown_down.map_or(machine.last_shown_down, |_| self.now);
         self.machines.insert(name.into(), machine);
     }
 
@@ -188,9 +193,9 @@ impl World {
         let highest = machine.highest_written;
         self.check(revision >= highest, || format!("went back: {node} wrote revision {revision} after {highest}"));
         if machine.is_healthy(self.now) && manifest.fallback_for.is_none() {
-            self.check_budget(node, created, checked);
+            self.check_budget(node, machine, created, checked);
         }
-        machine.is_down_by_us |= machine.is_healthy(self.now);
+        machine.is_down_by_us |= machine.is_healthy(self.now) && machine.last_shown_down + LAG + 2 < created;
         if manifest.fallback_for.is_none() {
             let proven = machine
                 .manifest
@@ -205,9 +210,13 @@ impl World {
 
     /// A node that we took down always counts. One that failed by itself counts once a controller could
     /// have known: before it made this installer, or in time to withdraw it.
-    fn check_budget(&mut self, node: &str, created: Second, checked: Second) {
+    fn check_budget(&mut self, node: &str, stopped: &Machine, created: Second, checked: Second) {
         let could_withdraw = self.last_outage + 2 * LAG < checked;
         let known_by = if could_withdraw { checked } else { created };
+        // A repair, of a node that has only just recovered by itself.
+        if stopped.last_shown_down + LAG + 2 >= known_by {
+            return;
+        }
         let counts = |(_, machine): &(&String, &Machine)| {
             let is_known = machine.shown_down.is_some_and(|since| since + LAG + 2 < known_by);
             !machine.is_healthy(self.now)

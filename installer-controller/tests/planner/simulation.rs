@@ -47,7 +47,7 @@ fn check_rest(world: &mut World) {
     let says_so = set.status.version == Some(set.content.serial.to_string())
         && !set.status.holds("Progressing")
         && !set.status.holds("Degraded");
-    world.check(is_done && says_so, || format!("convergence: it came to rest at {:#?}", set.status));
+    world.check(is_done && says_so, || format!("convergence: it came to rest at {:?}", set.status.node_statuses));
     let writes = world.writes;
     Controller::default().run(world);
     world.check(world.writes == writes, || "convergence: it wrote at rest".into());
