@@ -5,6 +5,7 @@
 
 pub mod cluster;
 pub mod control_plane;
+pub mod generated;
 pub mod image;
 pub mod kube;
 pub mod nodes;

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use e2e::cluster::{free_port, http_get};
 use e2e::kube::name_of;
-use e2e::process::Run;
+use e2e::process::{Run, shell};
 use e2e::scene::Scene;
 use e2e::web::Web;
 use e2e::{image, wait_for, wait_until};
@@ -15,6 +15,7 @@ use crate::files::on_node;
 
 crate::scenarios! {
     Any the_kustomization_equals_what_manifests_prints,
+    Any the_docs_agree_with_the_programs,
     Any a_missing_right_is_named_in_a_condition,
     Any metrics_and_logs_tell_of_a_rollout,
     Alone deployed_it_survives_losing_its_leader_and_a_drain,
@@ -35,6 +36,28 @@ fn the_kustomization_equals_what_manifests_prints(scene: &Scene) {
         scene.cluster.command("kubectl").arg("kustomize").arg(e2e::tools::workspace().join("deploy")).run().ok();
     let printed = manifests("staticpod-system", concat!("staticpod-installer:", env!("CARGO_PKG_VERSION")));
     assert!(sorted(built) == sorted(printed), "run `make generate`");
+}
+
+fn the_docs_agree_with_the_programs(scene: &Scene) {
+    for (path, text) in e2e::generated::files(&scene.cluster.dir.join("bin")) {
+        assert!(
+            std::fs::read_to_string(&path).unwrap() == text,
+            "{} is out of date; run `make generate`",
+            path.display()
+        );
+    }
+    let root = e2e::tools::workspace().display();
+    let problems = format!(
+        r#"grep -rhzoP '(Problem|Self)::new\(\s*"\K\w+' {root}/installer-controller/src/{{plan,engine}} | tr '\0' '\n'"#
+    );
+    let failures =
+        format!(r"sed -n '/^pub enum Reason/,/^}}/s/^    \(\w*\),$/\1/p' {root}/installer-api/src/report.rs");
+    let (reasons, guide) =
+        (shell(&format!("{problems}; {failures}")), shell(&format!("cat {root}/docs/troubleshooting.md")));
+    assert!(reasons.contains("NameTaken") && reasons.contains("Halted"));
+    reasons
+        .lines()
+        .for_each(|reason| assert!(guide.contains(&format!("`{reason}`")), "docs/troubleshooting.md lacks {reason}"));
 }
 
 fn a_missing_right_is_named_in_a_condition(scene: &Scene) {

@@ -12,6 +12,7 @@ mod plugin;
 mod rollout;
 mod site;
 mod status;
+mod takeover;
 
 use std::sync::Mutex;
 
@@ -85,6 +86,7 @@ fn main() {
         availability::all,
         rollout::all,
         openshift::all,
+        takeover::all,
         plugin::all,
         status::all,
         crashes::all,

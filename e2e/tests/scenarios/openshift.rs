@@ -58,7 +58,7 @@ fn the_cluster_operator_claims_a_version_last_and_never_flaps(scene: &Scene) {
 
     // A release that changes no image; then a standby of the release before; then no version at all.
     let (straggler, configuration_only) = (start("2", image::WEB_2), start("3", image::WEB_2));
-    straggler.await_log("waiting for the lease");
+    straggler.await_log("the ClusterOperator has our version");
     straggler.signal(Signal::STOP);
     hand_over(restarted, &configuration_only);
     wait_until("the third version", || claimed().as_deref() == Some("3"));

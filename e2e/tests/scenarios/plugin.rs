@@ -122,7 +122,11 @@ fn a_manifest_is_adopted_in_place_and_adopted_again(scene: &Scene) {
     web.await_revision(1);
     assert!(!web.manifest(2).exists() && !set.to_string().contains("kubeadm"));
     assert_eq!((live().revision(), live().annotation("kubeadm.kubernetes.io/note")), (Some(1), Some("this node's")));
-    assert_eq!(std::fs::read_to_string(web.folder(2).join(format!("{}-last-known-good", web.name))).unwrap(), original);
+    let last_good = std::fs::read_link(web.folder(2).join(format!("{}-last-known-good", web.name))).unwrap();
+    assert_eq!(
+        std::fs::read_to_string(web.folder(2).join("replaced-manifests").join(last_good.file_name().unwrap())).unwrap(),
+        original
+    );
 
     // As `kubeadm upgrade` does: the file is written afresh.
     std::fs::write(&file, original.replace("timeoutSeconds: 10", "timeoutSeconds: 12")).unwrap();

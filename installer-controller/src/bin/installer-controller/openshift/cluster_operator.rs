@@ -58,13 +58,12 @@ impl Publisher {
         let was_published = Arc::new(AtomicBool::new(false));
         let (flag, own) = (was_published.clone(), release.operator_version.clone());
         let seen = move |object: &Value| {
-            flag.fetch_or(version(&object["status"], "operator") == Some(&own), Ordering::Relaxed)
+            if version(&object["status"], "operator") == Some(&own) && !flag.swap(true, Ordering::Relaxed) {
+                tracing::info!("the ClusterOperator has our version, {own}");
+            }
         };
         let only = Config::default().fields(&format!("metadata.name={}", release.operand));
-        let stored =
-            watched::objects(api, ["config.openshift.io", "v1", "ClusterOperator"], None, only, move |object| {
-                _ = seen(object)
-            });
+        let stored = watched::objects(api, ["config.openshift.io", "v1", "ClusterOperator"], None, only, seen);
         let resource = json!({ "group": kind.group, "resource": kind.plural, "name": CLUSTER });
         let related = namespaces.iter().map(|name| json!({ "group": "", "resource": "namespaces", "name": name }));
         Self {
