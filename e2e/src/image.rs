@@ -39,8 +39,11 @@ impl Image {
     /// Adds a program, and the libraries that it links.
     pub fn with(mut self, program: &Path) -> Self {
         self.files.insert(format!("usr/bin/{}", program.file_name().unwrap().display()), program.into());
-        let linked = Command::new("ldd").arg(program).run().stdout;
-        for library in linked.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new) {
+        // Some Go programs need the loader and do not say so to ldd. The shell's libraries bring it in.
+        let linked = Command::new("ldd").arg(program).arg("/bin/sh").run().stdout;
+        for library in
+            linked.split_whitespace().filter(|word| word.starts_with('/') && word.contains(".so")).map(Path::new)
+        {
             let name = library.file_name().unwrap().to_string_lossy();
             let inside = if name.starts_with("ld-") {
                 library.to_string_lossy()[1..].to_owned()

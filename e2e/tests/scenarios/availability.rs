@@ -306,7 +306,8 @@ fn s08_s14_a_dead_node_blocks_is_skipped_and_comes_back_empty(scene: &Scene) {
 }
 
 fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) {
-    let (cluster, _controller) = (scene.cluster, scene.controller());
+    let cluster = scene.cluster;
+    let _controller = scene.spawn(scene.controller_command(&scene.kubeconfig).arg("--lease-timings=single-node"));
     let web = Web::rolled_out(scene, monitored(60, 1));
     let other = Web::new(scene, &format!("{}-plain", scene.namespace));
     other.create(hurried(

@@ -141,7 +141,8 @@ fn etcd_keeps_quorum_and_every_write(scene: &Scene) {
 }
 
 fn the_only_api_server_is_rolled_and_undoes_a_bad_flag_alone(scene: &Scene) {
-    let (cluster, _controller) = (scene.cluster, scene.controller());
+    let cluster = scene.cluster;
+    let _controller = scene.spawn(scene.controller_command(&scene.kubeconfig).arg("--lease-timings=single-node"));
     ["node-1", "node-2"].into_iter().for_each(|node| cluster.kubelets().power_off(node));
     cluster.kubelets().load("node-0", &image_of("kube-apiserver", "localhost/kube-apiserver:1"));
     let files = ["serving.crt", "serving.key", "tokens.csv", "accounts.pub", "accounts.key"]
