@@ -17,6 +17,7 @@ pub mod signal;
 pub mod status;
 pub mod template;
 pub mod text;
+mod validation;
 pub mod watch;
 
 /// A revision's number. The first is 1, and numbers only rise.

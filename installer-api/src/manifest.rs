@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::{Map, Value, json};
+use serde_saphyr::DuplicateKeyPolicy;
 
 use crate::names::{self, annotation};
 use crate::text::{one_line, short_hash};
@@ -48,6 +49,15 @@ impl ManifestError {
 
 /// Reads every document of a YAML or JSON file by YAML 1.1's rules, as Kubernetes does.
 pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, ManifestError> {
+    read(bytes, DuplicateKeyPolicy::Error)
+}
+
+/// The same for a file that the kubelet may already be running: of a key that appears twice, the last counts.
+pub fn lenient_documents(bytes: &[u8]) -> Result<Vec<Value>, ManifestError> {
+    read(bytes, DuplicateKeyPolicy::LastWins)
+}
+
+fn read(bytes: &[u8], duplicates: DuplicateKeyPolicy) -> Result<Vec<Value>, ManifestError> {
     if bytes.len() > MAX_BYTES {
         return Err(ManifestError::TooLarge);
     }
@@ -58,6 +68,7 @@ pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, ManifestError> {
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
         with_snippet: false,
+        duplicate_keys: duplicates,
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
             max_nodes: MAX_VALUES,
@@ -143,33 +154,11 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// Checks what the kubelet's decoder would, and the slips that most often fail its validation.
+    /// Checks the types of its fields, and the slips that most often fail the kubelet's validation.
     ///
     /// The kubelet only logs such an error, and then stops the pod that was running.
     pub fn check(&self) -> Result<(), ManifestError> {
-        serde_path_to_error::deserialize::<_, k8s_openapi::api::core::v1::Pod>(&self.0).map_err(|error| {
-            let cause = error.inner().to_string();
-            let expected = cause.rsplit_once(", expected ").map_or("another type", |(_, expected)| expected);
-            let hint = if expected.contains("string") { "; put the value in quotes" } else { "" };
-            ManifestError::field(error.path().to_string(), format!("expected {expected}{hint}"))
-        })?;
-        let volumes: BTreeSet<_> =
-            items(&self.spec()["volumes"]).iter().map(|volume| volume["name"].as_str()).collect();
-        let mut seen = BTreeSet::new();
-        for (path, container) in self.containers() {
-            let wrong = |problem: String| ManifestError::field(format!("{path}.name"), problem);
-            let name = names::object_name(container["name"].as_str().unwrap_or_default()).map_err(wrong)?;
-            if !seen.insert(name) {
-                return Err(wrong("is used by another container".into()));
-            }
-            let is_unknown = |mount: &Value| !volumes.contains(&mount["name"].as_str());
-            if let Some(index) = items(&container["volumeMounts"]).iter().position(is_unknown) {
-                return Err(ManifestError::field(
-                    format!("{path}.volumeMounts[{index}].name"),
-                    "names no volume of the pod",
-                ));
-            }
-        }
+        crate::validation::check(self)?;
         crate::template::refuse_references(self)
     }
 

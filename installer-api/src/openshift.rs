@@ -24,6 +24,16 @@ impl OperatorKind {
         }
     }
 
+    /// The name of the Lease that OpenShift's own operator holds.
+    pub fn lease(self) -> &'static str {
+        match self {
+            Self::KubeAPIServer => "kube-apiserver-operator-lock",
+            Self::KubeScheduler => "openshift-cluster-kube-scheduler-operator-lock",
+            Self::KubeControllerManager => "kube-controller-manager-operator-lock",
+            Self::Etcd => "openshift-cluster-etcd-operator-lock",
+        }
+    }
+
     /// The port and path at which guard pods probe the operand.
     pub fn guard_probe(self) -> (u16, &'static str) {
         match self {

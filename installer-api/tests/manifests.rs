@@ -82,6 +82,10 @@ fn a_value_of_the_wrong_type_is_named_but_not_quoted() {
         check("env: [{name: PIN, value: 4711}]").unwrap_err(),
         "spec.containers[0].env[0].value: expected a string; put the value in quotes"
     );
+    assert_eq!(check("resources: {limits: {cpu: 100m, memory: 1.5Gi, a: '1e3'}}"), Ok(()));
+    assert!(check("resources: {limits: {memory: 512MB}}").unwrap_err().contains("limits.memory: must be a quantity"));
+    assert!(check("ports: [{containerPort: 99999}]").unwrap_err().contains("between 1 and 65535"));
+    assert!(check("imagePullPolicy: always").unwrap_err().contains("must be one of"));
     assert!(check("volumeMounts: [{name: a, mountPath: /a}]").unwrap_err().contains("names no volume"));
 }
 

@@ -32,8 +32,11 @@ pub struct LiveFile {
 
 impl LiveFile {
     fn read(site: &Site, name: &str, bytes: Vec<u8>) -> Result<Self> {
-        let first =
-            manifest::documents(&bytes).unwrap_or_default().into_iter().next().filter(|pod| pod["kind"] == "Pod");
+        let first = manifest::lenient_documents(&bytes)
+            .unwrap_or_default()
+            .into_iter()
+            .next()
+            .filter(|pod| pod["kind"] == "Pod");
         let full_name = first.as_ref().map(manifest::full_name);
         let pod = first.and_then(|pod| Manifest::new(pod).ok());
         let author = pod.as_ref().map_or(Ok(Author::Stranger), |pod| author(site, name, pod))?;
@@ -74,8 +77,12 @@ pub struct Live(BTreeMap<String, LiveFile>);
 impl Live {
     pub fn read(site: &Site) -> Result<Self> {
         let mut files = BTreeMap::new();
-        for (name, _) in disk::list(&site.manifest_dir)?.into_iter().filter(|(name, _)| !name.starts_with('.')) {
-            if let Some(bytes) = disk::read(&site.manifest_dir.join(&name))? {
+        for (name, kind) in disk::list(&site.manifest_dir)?.into_iter().filter(|(name, _)| !name.starts_with('.')) {
+            let read = disk::read(&site.manifest_dir.join(&name));
+            // The kubelet passes over a link that it cannot follow.
+            if let Some(bytes) = read
+                .or_else(|error| if kind.is_symlink() && name != site.manifest_name { Ok(None) } else { Err(error) })?
+            {
                 let file = LiveFile::read(site, &name, bytes)?;
                 files.insert(name, file);
             }
@@ -85,6 +92,20 @@ impl Live {
 
     pub fn get(&self, name: &str) -> Option<&LiveFile> {
         self.0.get(name)
+    }
+
+    /// Refuses to go on if a file that `switch` would replace or remove has changed since it was read.
+    pub fn check_unchanged(&self, site: &Site, switch: &StagedSwitch) -> Result<()> {
+        for name in switch.files.iter().map(|(_, _, name)| name).chain(&switch.remove) {
+            let path = site.manifest_dir.join(name);
+            if disk::read(&path)?.as_ref() != self.get(name).map(|file| &file.bytes) {
+                return Err(Report::new(
+                    Reason::InstallerFailed,
+                    format!("{} changed during the install, so nothing was replaced", path.display()),
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The pod in the static pod's own file.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use installer_api::Revision;
-use installer_api::manifest::Manifest;
+use installer_api::manifest::{Manifest, lenient_documents};
 use installer_api::names::{self, annotation};
 use installer_api::text::short_hash;
 
@@ -125,7 +125,10 @@ impl Site {
     pub fn parse_folder(&self, name: &str) -> Option<Folder> {
         let rest = name.strip_prefix(&self.stem)?.strip_prefix('-')?;
         let is_hash = |hash: &str| hash.len() == 16 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let number = rest.split_once('-').filter(|(_, hash)| is_hash(hash)).map_or(rest, |(number, _)| number);
+        let number = rest
+            .split_once('-')
+            .filter(|(_, hash)| self.owner.is_some() && is_hash(hash))
+            .map_or(rest, |(number, _)| number);
         Some(Folder { revision: names::number(number)?, name: name.into() })
     }
 
@@ -180,5 +183,5 @@ impl Site {
 
 /// The manifest at `path`, if there is one that can be read as a Pod.
 pub fn read_manifest(path: &Path) -> Result<Option<Manifest>> {
-    Ok(disk::read(path)?.and_then(|bytes| Manifest::parse(&bytes).ok()))
+    Ok(disk::read(path)?.and_then(|bytes| Manifest::new(lenient_documents(&bytes).ok()?.into_iter().next()?).ok()))
 }

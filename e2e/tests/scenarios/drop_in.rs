@@ -26,6 +26,7 @@ crate::scenarios! {
     Any s06_stalls_and_outages_are_ridden_out_and_sigterm_is_obeyed,
     Any s18_the_syncer_and_the_installer_share_one_folder,
     Any s21_a_hand_edit_is_overwritten_kept_and_reported,
+    Any other_peoples_files_are_neither_missed_nor_lost,
     Any prune_removes_only_old_revisions,
     Any inspect_restore_and_dry_run,
     Any an_operator_can_embed_the_install_with_a_hook,
@@ -319,14 +320,45 @@ fn s21_a_hand_edit_is_overwritten_kept_and_reported(scene: &Scene) {
     assert_eq!((kept.len(), site.list("manifests").len(), site.live().revision()), (1, 1, Some(2)));
 }
 
+fn other_peoples_files_are_neither_missed_nor_lost(scene: &Scene) {
+    let (site, proxy) = (Site::new(scene), Proxy::start(scene.cluster, &scene.cluster.admin_config()));
+    (1..=2).for_each(|revision| site.publish_plain(revision));
+    site.install(1).ok();
+    let write = |path: &str, text: &str| std::fs::write(site.root.join(path), text).unwrap();
+    write("resources/web-pod-1/notes.txt", "mine");
+    std::os::unix::fs::symlink("loop", site.root.join("manifests/loop")).unwrap();
+    site.install(1).ok();
+    assert!(site.read("resources/web-pod-1/notes.txt").is_some());
+
+    write("manifests/web.bak", &(pod("web") + "kind: Pod\n"));
+    site.install(2).fails_with("web.bak names the pod default/web");
+    std::fs::remove_file(site.root.join("manifests/web.bak")).unwrap();
+
+    proxy.faults().stall_matching = Some("pods?labelSelector".into());
+    let mut waiting = scene.spawn(site.command(2).env("KUBECONFIG", &proxy.kubeconfig));
+    waiting.await_log("trying again");
+    write("manifests/web-pod.yaml", &pod("mended"));
+    proxy.faults().stall_matching = None;
+    assert!(!waiting.wait().success() && waiting.log().contains("changed during the install"));
+    assert_eq!(site.live().name(), "mended");
+}
+
 fn prune_removes_only_old_revisions(scene: &Scene) {
     let site = Site::new(scene);
     site.publish_plain(3);
     site.install(3).ok();
     let (resources, outside) = (site.root.join("resources"), scene.dir.join("outside"));
-    for folder in
-        ["web-pod-1", "web-pod-1.bak", "web-pod-2", "web-pod-4", "web-pod-5", "web-pod-9", "web-pod-x", "other-pod-1"]
-    {
+    for folder in [
+        "web-pod-1",
+        "web-pod-1-2027010210050000",
+        "web-pod-1.bak",
+        "web-pod-2",
+        "web-pod-4",
+        "web-pod-5",
+        "web-pod-9",
+        "web-pod-x",
+        "other-pod-1",
+    ] {
         std::fs::create_dir(resources.join(folder)).unwrap();
     }
     std::fs::create_dir_all(outside.join("precious")).unwrap();

@@ -15,6 +15,7 @@ use crate::status::{assert_times_follow_status, phases};
 crate::scenarios! {
     Any the_cluster_operator_claims_a_version_last_and_never_flaps,
     Any the_spec_is_obeyed_and_other_controllers_are_left_alone,
+    Alone a_single_node_has_a_longer_lease_and_no_guards,
     Any guards_follow_the_nodes_and_etcd_keeps_a_gap,
 }
 
@@ -46,6 +47,13 @@ fn the_cluster_operator_claims_a_version_last_and_never_flaps(scene: &Scene) {
     hand_over(old, &new);
     wait_until("Progressing", || status_of(&operator.cluster_operator()).holds("Progressing"));
     stays("the version waits", 2, || claimed().as_deref() == Some("1"));
+    let old = start("1", image::WEB);
+    hand_over(new, &old);
+    stays("the old release does not call the update over", 2, || {
+        status_of(&operator.cluster_operator()).holds("Progressing")
+    });
+    let new = start("2", image::WEB_2);
+    hand_over(old, &new);
     operator.render(image::WEB_2);
     wait_until("the first node", || operator.status().node_statuses[0].current() == Some(2));
     let restarted = start("2", image::WEB_2);
@@ -56,15 +64,13 @@ fn the_cluster_operator_claims_a_version_last_and_never_flaps(scene: &Scene) {
             && (0..3).all(|index| operator.web.mirror(index)["spec"]["containers"][0]["image"] == image::WEB_2)
     );
 
-    // A release that changes no image; then a standby of the release before; then no version at all.
-    let (straggler, configuration_only) = (start("2", image::WEB_2), start("3", image::WEB_2));
-    straggler.await_log("the ClusterOperator has our version");
-    straggler.signal(Signal::STOP);
+    // A release that changes no image; then the release before it again; then no version at all.
+    let configuration_only = start("3", image::WEB_2);
     hand_over(restarted, &configuration_only);
     wait_until("the third version", || claimed().as_deref() == Some("3"));
-    straggler.signal(Signal::CONT);
+    let straggler = start("2", image::WEB_2);
     hand_over(configuration_only, &straggler);
-    stays("an older standby does not take the version back", 2, || claimed().as_deref() == Some("3"));
+    stays("an older release does not take the version back", 2, || claimed().as_deref() == Some("3"));
     let unversioned = start("", "");
     hand_over(straggler, &unversioned);
     stays("no version blanks none", 2, || claimed().as_deref() == Some("3"));
@@ -135,6 +141,21 @@ fn the_spec_is_obeyed_and_other_controllers_are_left_alone(scene: &Scene) {
     );
     let available = operator.status().condition("StaticPodsAvailable").unwrap().message.clone();
     assert_eq!(available, "3 nodes are active; 3 nodes are at revision 3");
+}
+
+fn a_single_node_has_a_longer_lease_and_no_guards(scene: &Scene) {
+    let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
+    let spec = json!({"group": "config.openshift.io", "scope": "Cluster", "names": {"kind": "Infrastructure", "plural": "infrastructures"}, "versions": [version]});
+    scene.kube.install_crd(&json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": "infrastructures.config.openshift.io"}, "spec": spec}));
+    scene.kube.apply(&json!({"apiVersion": "config.openshift.io/v1", "kind": "Infrastructure", "metadata": {"name": "cluster"}, "status": {"controlPlaneTopology": "SingleReplica"}}));
+    let operator = OpenShift::create(Web::new(scene, &scene.namespace), OperatorKind::KubeScheduler);
+    let controller = scene.spawn(&mut operator.command("1", image::WEB));
+    operator.await_revision(1);
+    let leases = scene.kube.list(&format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", scene.namespace));
+    assert_eq!(leases[0]["spec"]["leaseDurationSeconds"], 270);
+    assert!(scene.names("pods?labelSelector=app%3Dguard").is_empty() && !controller.log().contains("TRACE"));
+    scene.kube.merge(&operator.path(), &json!({"spec": {"operatorLogLevel": "Trace", "forceRedeploymentReason": "a"}}));
+    controller.await_log("TRACE");
 }
 
 fn guards_follow_the_nodes_and_etcd_keeps_a_gap(scene: &Scene) {

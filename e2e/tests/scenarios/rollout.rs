@@ -290,7 +290,11 @@ fn s28_s31_a_broken_set_is_named_and_touches_nothing(scene: &Scene) {
             "InvalidTemplate",
             "spec.template.spec.containers[0].envFrom: a static pod may not",
         ),
-        (with("ports", json!([{"containerPort": 70000}])), "InvalidTemplate", "must be between 1 and 65535"),
+        (
+            with("ports", json!([{"containerPort": 80, "protocol": "HTTP"}])),
+            "InvalidTemplate",
+            "the API server refuses the pod",
+        ),
         (with("comand", json!(["sh"])), "InvalidTemplate", "unknown field \"spec.containers[0].comand\""),
         (with("env", json!([{"name": "A", "value": 1}])), "InvalidTemplate", "env[0].value: expected a string"),
         (json!({"template": {"spec": {"containers": "none"}}}), "InvalidTemplate", "needs at least one container"),

@@ -13,9 +13,9 @@ use crate::live::{Live, StagedSwitch, Switch};
 use crate::site::Site;
 use crate::tree;
 
-/// What is not an input in a revision's folder: copies of its manifests, and library-go's scratch space.
+/// Whether an entry of a revision's folder holds no input.
 pub fn is_beside_inputs(name: &str) -> bool {
-    name.ends_with(".yaml") || name == "staging"
+    !matches!(name, "configmaps" | "secrets" | "volumes")
 }
 
 enum Folder {
@@ -50,8 +50,9 @@ impl StagedInstall {
             (if *name == site.manifest_name { site.copy_name() } else { name.clone() }, pod.clone().seal(stamp))
         });
         let copies: Vec<(String, Vec<u8>)> = copies.collect();
-        let is_copy = |name: &str| name == "staging" || copies.iter().any(|(copy, _)| copy == name);
-        let folder = if bundle.files.is_at(&path, |name| is_copy(name) || name.starts_with(".staged-"))? {
+        // A stray file is no reason to replace a folder that a pod has mounted. Another revision's manifest is.
+        let is_stale_copy = |name: &str| name.ends_with("-pod.yaml") && copies.iter().all(|(copy, _)| copy != name);
+        let folder = if bundle.files.is_at(&path, |name| is_beside_inputs(name) && !is_stale_copy(name))? {
             Folder::Present(
                 copies.iter().map(|(name, bytes)| site.stage(&path.join(name), bytes)).collect::<Result<_>>()?,
             )
@@ -74,6 +75,8 @@ impl StagedInstall {
 
     /// Each step leaves the node whole: files come before the manifests that use them.
     pub fn publish(self, site: &Site, live: &Live, takeover: Takeover, order: Option<&Order>) -> Result<Vec<Event>> {
+        // Step 4 may have waited out an outage, which is just when an admin edits a manifest.
+        live.check_unchanged(site, &self.switch)?;
         let kept = self.switch.keep_foreign(site)?;
         let adopted = kept.iter().find(|(name, _)| takeover == Takeover::Adopt && *name == site.manifest_name);
         if let Some(manifest) = adopted.map(|(_, copy)| copy.clone()).or_else(|| self.proven(site, live, order?)) {

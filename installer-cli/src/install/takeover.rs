@@ -44,7 +44,11 @@ pub fn decide(
                 Reason::ManifestConflict,
                 &format!("runs the pod {other}, not {new_pod}; use another manifestName"),
             ),
-            _ => Ok(if live.pod.is_some() { Takeover::Adopt } else { Takeover::Overwrite }),
+            None => refuse(
+                Reason::ManifestConflict,
+                "cannot be read as a Pod; move it out of the folder, or use another manifestName",
+            ),
+            Some(_) => Ok(if live.pod.is_some() { Takeover::Adopt } else { Takeover::Overwrite }),
         },
         _ => refuse(
             Reason::ManifestChanged,

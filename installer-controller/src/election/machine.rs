@@ -83,7 +83,7 @@ pub enum Step {
 #[derive(Clone, Copy, Debug)]
 enum Role {
     Standby,
-    Leader { renewed: Duration },
+    Leader { due: Duration, deadline: Duration },
     Deposed,
 }
 
@@ -119,6 +119,12 @@ impl Machine {
         let Some(record) = record else {
             // Deleting the Lease does not stop its holder.
             self.free_at.get_or_insert(now);
+            // A newcomer would take it, so its leader makes it again at once.
+            if let Role::Leader { due, .. } = &mut self.role
+                && *due > now
+            {
+                (*due, self.not_before) = (now, now);
+            }
             return;
         };
         if record.holder != self.identity && matches!(self.role, Role::Leader { .. }) {
@@ -135,7 +141,7 @@ impl Machine {
     /// A claim that was sent at `sent` has succeeded.
     pub fn claimed(&mut self, sent: Duration) {
         if !matches!(self.role, Role::Deposed) {
-            self.role = Role::Leader { renewed: sent };
+            self.role = Role::Leader { due: sent + self.timings.renew, deadline: sent + self.timings.deadline };
         }
     }
 
@@ -147,7 +153,7 @@ impl Machine {
     /// While it leads: the time from which it may write nothing.
     pub fn deadline(&self) -> Option<Duration> {
         match self.role {
-            Role::Leader { renewed } => Some(renewed + self.timings.deadline),
+            Role::Leader { deadline, .. } => Some(deadline),
             Role::Standby | Role::Deposed => None,
         }
     }
@@ -156,7 +162,7 @@ impl Machine {
     pub fn step(&self, now: Duration) -> Step {
         let (due, end) = match self.role {
             Role::Deposed => return Step::Lost,
-            Role::Leader { renewed } => (renewed + self.timings.renew, renewed + self.timings.deadline),
+            Role::Leader { due, deadline } => (due, deadline),
             Role::Standby => (self.free_at.unwrap_or(now + self.timings.lease), Duration::MAX),
         };
         match due.max(self.not_before) {
@@ -231,9 +237,11 @@ mod tests {
     }
 
     #[test]
-    fn a_leader_that_reads_another_holder_has_lost() {
+    fn a_leader_remakes_a_deleted_lease_and_yields_to_another_holder() {
         let mut machine = candidate();
         machine.claimed(at(0));
+        machine.observe(None, at(1));
+        assert_eq!(machine.step(at(1)), Step::Claim);
         machine.observe(Some(&held_by("other", "9")), at(1));
         assert_eq!((machine.step(at(1)), machine.deadline()), (Step::Lost, None));
     }

@@ -148,7 +148,7 @@ impl Cutter<'_> {
         let Some(found) = Content::fetch(self.api, &self.desired.namespace, kind, name).await? else { return Ok(()) };
         if !found.metadata.owner_references.iter().flatten().any(|reference| owner["name"] == reference.name) {
             let message = format!(
-                "{} exists and is not a copy of ours; rename it, or the input that needs this name",
+                "{} exists and is not a copy of ours; if it is another set's, rename this set or its input",
                 kind.describe(name)
             );
             return Err(Problem::new("NameTaken", message));

@@ -99,7 +99,7 @@ impl Recorder {
         let delays =
             nodes.iter().filter_map(|node| Some((node.next_retry_time? - node.last_failed_time?).as_seconds_f64()));
         self.metrics.backoff.get_or_create(&self.labels).set(delays.fold(0.0, f64::max));
-        self.metrics.degraded.get_or_create(&self.labels).set(u8::from(!plan.health.problems.is_empty()).into());
+        self.set_degraded(!plan.health.problems.is_empty());
         self.forget_revisions();
         nodes.iter().for_each(|node| *self.revisions.entry(node.current().unwrap_or(0)).or_default() += 1);
         for (revision, count) in &self.revisions {
@@ -127,6 +127,10 @@ impl Recorder {
             }
         }
         self.installs_began = going_on;
+    }
+
+    pub fn set_degraded(&self, is_degraded: bool) {
+        self.metrics.degraded.get_or_create(&self.labels).set(u8::from(is_degraded).into());
     }
 
     fn forget_revisions(&mut self) {

@@ -83,7 +83,7 @@ pub struct Options {
     /// "default" (137s/107s/26s), "single-node" (270s/240s/60s), or LEASE/DEADLINE/PERIOD
     #[arg(long, value_name = "TIMINGS")]
     pub lease_timings: Option<Timings>,
-    /// The Lease's name [default: the kind in lower case, with "-controller-lock"]
+    /// The Lease's name [default: the kind in lower case, with "-controller-lock"; in openshift mode, the operator's own]
     #[arg(long, value_name = "NAME", value_parser = names::object_name)]
     pub lease_name: Option<String>,
     /// An emptyDir of this pod. With it and $POD_UID, a restarted container takes its lease back at once

@@ -139,12 +139,12 @@ impl<O: Operator> Worker<O> {
         let Subject { resource, desired } = &subject;
         match self.look(&subject) {
             Ok(()) => {}
-            Err(Some(problem)) => return self.report_blind(&stored, Some(resource), problem).await,
+            Err(Some(problem)) => return self.report_blind(&stored, Some(&subject), problem).await,
             Err(None) => return Ok(None),
         }
         let mut revisions = match self.store.revisions(&self.engine.api, &self.engine.cache, desired, resource).await {
             Err(error) if !error.is_passing() => {
-                return self.report_blind(&stored, Some(resource), error.clone().into()).await.and(Err(error));
+                return self.report_blind(&stored, Some(&subject), error.clone().into()).await.and(Err(error));
             }
             revisions => revisions?,
         };
@@ -186,7 +186,7 @@ impl<O: Operator> Worker<O> {
             .map(|failed| failed.until)
             .chain((!self.vetoes.is_empty()).then_some(self.vetoes_until));
         let wake_after = asks.map(|until| until.saturating_sub(monotonic())).chain(plan.wake_after).chain(retry).min();
-        self.publish(subject, plan);
+        self.publish(&subject, plan.status, plan.health);
         Ok(wake_after)
     }
 
@@ -296,19 +296,21 @@ impl<O: Operator> Worker<O> {
     async fn report_blind(
         &mut self,
         stored: &Resource<Value>,
-        resource: Option<&Resource<O::Spec>>,
+        subject: Option<&Subject<O::Spec>>,
         problem: Problem,
     ) -> Result<Option<Duration>, ApiError> {
         let mut status = Status { observed_generation: stored.metadata.generation, ..stored.status.clone() };
         let health = Health::blind(&status, problem.clone());
-        match resource {
-            Some(resource) => (self.engine.hooks.conditions)(resource, &health, &mut status, now()),
+        match subject {
+            Some(Subject { resource, .. }) => (self.engine.hooks.conditions)(resource, &health, &mut status, now()),
             None => health.write(&mut status, now()),
         }
         if status != stored.status {
             self.write_status(stored, &status).await?;
             Event::warning(problem.reason, problem.message).log();
         }
+        self.recorder.set_degraded(true);
+        subject.into_iter().for_each(|subject| self.publish(subject, status.clone(), health.clone()));
         Ok(None)
     }
 
@@ -342,7 +344,7 @@ impl<O: Operator> Worker<O> {
         self.engine.events.try_send((about, event)).ok();
     }
 
-    fn publish(&self, Subject { resource, desired }: Subject<O::Spec>, Plan { status, health, .. }: Plan) {
+    fn publish(&self, Subject { resource, desired }: &Subject<O::Spec>, status: Status, health: Health) {
         let Some(outlooks) = &self.engine.outlooks else { return };
         let world = self.engine.cache.lock();
         let member = |name: &String| {
@@ -354,7 +356,7 @@ impl<O: Operator> Worker<O> {
             Some((name.clone(), (world.nodes.get(name)?.clone(), mirror.cloned())))
         };
         let nodes = status.node_statuses.iter().filter_map(|entry| member(&entry.node_name)).collect();
-        let outlook = Arc::new(Outlook { resource, status, health, nodes });
+        let outlook = Arc::new(Outlook { resource: resource.clone(), status, health, nodes });
         outlooks.send_modify(|outlooks| drop(outlooks.insert(self.key.clone(), Some(outlook))));
     }
 }

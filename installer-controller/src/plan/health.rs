@@ -243,7 +243,11 @@ impl Pass<'_> {
         let mut problems = Vec::new();
         for (problem, patience) in std::mem::take(&mut self.troubles) {
             let is_reported = reported.contains(&problem.message.as_str());
-            if self.clock.has_lasted(("trouble", &problem.reason, &problem.node), patience) || is_reported {
+            // A node's trouble goes on counting when it takes another form.
+            let subject = problem.node.as_ref().unwrap_or(&problem.reason);
+            let goes_on =
+                reported.iter().any(|line| line.strip_prefix(subject).is_some_and(|rest| rest.starts_with(": ")));
+            if self.clock.has_lasted(("trouble", subject), patience) || is_reported || goes_on {
                 // A node's failure has had its own event.
                 if !is_reported && problems.len() < 5 && Reason::parse(&problem.reason).is_none() {
                     self.events.push(Event {

@@ -143,7 +143,7 @@ impl<'a> Pass<'a> {
         let halted_by = halt.of(member);
         if !has_slot || halted_by.is_some() || (is_serving && !ledger.has_room(index, Claim::Down)) {
             ledger.targets -= usize::from(self.release(member, latest.number));
-            if member.is_unsettled() && is_serving {
+            if member.is_unsettled() && is_serving && halted_by.is_none() {
                 ledger.raise(index, Claim::Doubtful);
             }
             // With many nodes each entry stays short, and the conditions name the blockers.

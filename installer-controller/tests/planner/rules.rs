@@ -250,6 +250,10 @@ fn passing_trouble_is_ignored_and_lasting_trouble_outlives_a_restart() {
     cluster.timers = Timers::default();
     cluster.step();
     assert_eq!(cluster.status.condition("Degraded").unwrap().message, "b: its pod is missing");
+    cluster.nodes.get_mut("b").unwrap().ready = false;
+    cluster.step();
+    assert_eq!(cluster.status.condition("Degraded").unwrap().reason, "NodeUnreachable");
+    cluster.nodes.get_mut("b").unwrap().ready = true;
     cluster.pods.insert("b".into(), vec![mirror("b", 1)]);
     cluster.step();
     assert!(!cluster.status.holds("Degraded") && cluster.status.version.is_some());

@@ -1,8 +1,6 @@
 //! The ClusterOperator: the operator resource's conditions summed up, and the versions.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use chrono::{TimeDelta, Utc};
 use installer_api::Time;
@@ -23,6 +21,10 @@ use super::{CLUSTER, Spec, conditions};
 const COLLECTION: &str = "/apis/config.openshift.io/v1/clusteroperators";
 /// How long another controller's Degraded condition is ignored.
 const INERTIA: TimeDelta = TimeDelta::minutes(2);
+/// The key of `status.extension` that lists the releases that a later one has taken over from.
+const SUPERSEDED: &str = "supersededVersions";
+/// During an update the lease can return to the old release. Once that has led for this long, it is a rollback.
+const ROLLBACK: Duration = Duration::from_mins(10);
 /// Each summed-up condition, with whether True is healthy.
 const SUMMARIES: [(&str, bool); 5] = [
     ("Degraded", false),
@@ -44,8 +46,6 @@ pub struct Publisher {
     related: Value,
     home: String,
     stored: Watched,
-    /// Whether our own version has been seen published. If another then is, a later release has taken over.
-    was_published: Arc<AtomicBool>,
 }
 
 fn version<'a>(status: &'a Value, name: &str) -> Option<&'a str> {
@@ -53,35 +53,21 @@ fn version<'a>(status: &'a Value, name: &str) -> Option<&'a str> {
 }
 
 impl Publisher {
-    /// Starts watching at once, so that a standby also sees versions come and go.
     pub fn new(api: &Api, release: Release, kind: &ApiResource, namespaces: [String; 2]) -> Self {
-        let was_published = Arc::new(AtomicBool::new(false));
-        let (flag, own) = (was_published.clone(), release.operator_version.clone());
-        let seen = move |object: &Value| {
-            if version(&object["status"], "operator") == Some(&own) && !flag.swap(true, Ordering::Relaxed) {
-                tracing::info!("the ClusterOperator has our version, {own}");
-            }
-        };
         let only = Config::default().fields(&format!("metadata.name={}", release.operand));
-        let stored = watched::objects(api, ["config.openshift.io", "v1", "ClusterOperator"], None, only, seen);
+        let stored = watched::objects(api, ["config.openshift.io", "v1", "ClusterOperator"], None, only);
         let resource = json!({ "group": kind.group, "resource": kind.plural, "name": CLUSTER });
         let related = namespaces.iter().map(|name| json!({ "group": "", "resource": "namespaces", "name": name }));
-        Self {
-            related: [resource].into_iter().chain(related).collect(),
-            home: namespaces[0].clone(),
-            release,
-            stored,
-            was_published,
-        }
+        Self { related: [resource].into_iter().chain(related).collect(), home: namespaces[0].clone(), release, stored }
     }
 
     pub async fn run(mut self, mut leading: Leading<Spec>) -> Result<(), String> {
-        let mut retry = Retry::up_to(Duration::from_secs(30));
+        let (mut retry, began) = (Retry::up_to(Duration::from_secs(30)), Instant::now());
         loop {
             let stored =
                 self.stored.borrow_and_update().as_ref().map(|objects| objects.get(&self.release.operand).cloned());
             let known = watched::known(&mut leading);
-            let delay = match self.sync(&leading.api, stored, known).await {
+            let delay = match self.sync(&leading.api, stored, known, began.elapsed() >= ROLLBACK).await {
                 Ok(delay) => {
                     retry.reset();
                     delay
@@ -93,11 +79,18 @@ impl Publisher {
                     Some(retry.delay())
                 }
             };
+            let delay = delay.into_iter().chain(ROLLBACK.checked_sub(began.elapsed())).min();
             watched::changed(&mut leading, &mut [&mut self.stored], delay).await;
         }
     }
 
-    async fn sync(&self, api: &Api, stored: Option<Option<Value>>, known: Known) -> Result<Option<Duration>, ApiError> {
+    async fn sync(
+        &self,
+        api: &Api,
+        stored: Option<Option<Value>>,
+        known: Known,
+        is_established: bool,
+    ) -> Result<Option<Duration>, ApiError> {
         let path = format!("{COLLECTION}/{}", self.release.operand);
         match (stored, known) {
             (Some(Some(stored)), Known::Gone) => {
@@ -109,7 +102,7 @@ impl Publisher {
             }
             (Some(Some(stored)), Known::Planned(outlook)) => {
                 let (earlier, now) = (&stored["status"], Utc::now());
-                let status = self.status(earlier, &outlook, now);
+                let status = self.status(earlier, &outlook, is_established, now);
                 if ["conditions", "versions", "relatedObjects"]
                     .iter()
                     .any(|field| items(&status[field]) != items(&earlier[field]))
@@ -130,44 +123,46 @@ impl Publisher {
         Ok(None)
     }
 
-    fn status(&self, earlier: &Value, outlook: &Outlook<Spec>, now: Time) -> Value {
-        let Release { operand, operator_version, operand_version } = &self.release;
+    /// `is_established` says that this process has led for longer than a hand-over between releases takes.
+    fn status(&self, earlier: &Value, outlook: &Outlook<Spec>, is_established: bool, now: Time) -> Value {
+        let Release { operand, operator_version: own, operand_version } = &self.release;
         let is_managed = outlook.resource.spec.is_managed();
-        let is_claimed =
-            |status: &Value| operator_version.is_empty() || version(status, "operator") == Some(operator_version);
-        let is_superseded = self.was_published.load(Ordering::Relaxed)
-            && version(earlier, "operator").is_some()
-            && !is_claimed(earlier);
-        let claims = [
-            ("raw-internal", operator_version, true),
-            ("operator", operator_version, outlook.health.settled),
-            (operand, operand_version, outlook.health.settled),
-        ];
+        let mut superseded: Vec<&str> =
+            items(&earlier["extension"][SUPERSEDED]).iter().filter_map(Value::as_str).collect();
         let mut versions = items(&earlier["versions"]).to_vec();
-        for (name, version, _) in claims
-            .into_iter()
-            .filter(|(_, version, is_true)| *is_true && !version.is_empty() && is_managed && !is_superseded)
-        {
-            let entry = json!({ "name": name, "version": version });
-            match versions.iter_mut().find(|stored| stored["name"] == name) {
-                Some(stored) => *stored = entry,
-                None => versions.push(entry),
+        if is_managed && (is_established || !superseded.contains(&own.as_str())) {
+            let claims = [
+                ("raw-internal", own, true),
+                ("operator", own, outlook.health.settled),
+                (operand, operand_version, outlook.health.settled),
+            ];
+            for (name, version, _) in claims.into_iter().filter(|(_, version, is_true)| *is_true && !version.is_empty())
+            {
+                let entry = json!({ "name": name, "version": version });
+                match versions.iter_mut().find(|stored| stored["name"] == name) {
+                    Some(stored) => *stored = entry,
+                    None => versions.push(entry),
+                }
             }
+            superseded.splice(0..0, version(earlier, "raw-internal").filter(|_| !own.is_empty()));
+            superseded.retain(|version| version != own);
+            superseded.truncate(5);
         }
         let mut related = items(&earlier["relatedObjects"]).to_vec();
         for object in items(&self.related) {
             related.extend((!related.contains(object)).then(|| object.clone()));
         }
-        let mut status = json!({ "versions": versions, "relatedObjects": related });
+        let mut status =
+            json!({ "versions": versions, "relatedObjects": related, "extension": { SUPERSEDED: superseded } });
 
+        // Whichever release leads, an update lasts until the newest one's version has been claimed.
         let mut inputs = outlook.status.conditions.clone();
-        if !is_claimed(&status) && !is_superseded {
-            inputs.push(Condition::new(
-                "VersionUpgradeable",
-                false,
-                "UpdateInProgress",
-                format!("wait until every node runs {operator_version}"),
-            ));
+        if let Some(coming) =
+            version(&status, "raw-internal").filter(|coming| version(&status, "operator") != Some(coming))
+        {
+            let message = format!("not every node runs {coming} yet");
+            inputs.push(Condition::new("VersionUpgradeable", false, "UpdateInProgress", &message));
+            inputs.push(Condition::new("VersionProgressing", true, "UpdateInProgress", message));
         }
         let mut summed =
             Status { conditions: Vec::deserialize(&earlier["conditions"]).unwrap_or_default(), ..Status::default() };

@@ -42,16 +42,18 @@ impl Guards {
     pub async fn run(self, mut leading: Leading<Spec>) -> Result<(), String> {
         let namespace = Some(self.namespace.as_str());
         let mut pods =
-            watched::objects(&leading.api, ["", "v1", "Pod"], namespace, Config::default().labels("app=guard"), |_| {});
+            watched::objects(&leading.api, ["", "v1", "Pod"], namespace, Config::default().labels("app=guard"));
         let only = Config::default().fields(&format!("metadata.name={}", self.budget_name()));
-        let mut budgets =
-            watched::objects(&leading.api, ["policy", "v1", "PodDisruptionBudget"], namespace, only, |_| {});
+        let mut budgets = watched::objects(&leading.api, ["policy", "v1", "PodDisruptionBudget"], namespace, only);
         let mut retry = Retry::up_to(Duration::from_secs(30));
         loop {
             let seen =
                 (watched::known(&mut leading), pods.borrow_and_update().clone(), budgets.borrow_and_update().clone());
             let outcome = match seen {
-                (Known::Planned(outlook), Some(pods), Some(budgets)) => {
+                // While nodes cannot be read, the outlook lacks some.
+                (Known::Planned(outlook), Some(pods), Some(budgets))
+                    if outlook.nodes.len() == outlook.status.node_statuses.len() =>
+                {
                     self.sync(&leading.api, &outlook, pods, budgets.values().next()).await
                 }
                 _ => Ok(()),

@@ -12,6 +12,7 @@ use std::time::Duration;
 use installer_api::client::{self, Api};
 use installer_api::input::{Input, Kind};
 use installer_api::openshift::OperatorKind;
+use installer_api::retry::until_answered;
 use installer_api::{logging, names, text};
 use installer_controller::election::Timings;
 use installer_controller::plan::{Budget, Certs, History};
@@ -148,8 +149,10 @@ impl Args {
         let config = client::config(self.options.kubeconfig.as_deref()).await?;
         let home = self.options.namespace.first().unwrap_or(&config.default_namespace).clone();
         let reader = Api::new(config, "installer-controller")?;
-        let is_single_node = is_single_node(&reader).await;
-        self.options.lease_name.get_or_insert_with(|| format!("{operand}-operator-lock"));
+        let is_single_node = is_single_node(&reader).await?;
+        let lease =
+            if operand == self.kind.operand() { self.kind.lease().into() } else { format!("{operand}-operator-lock") };
+        self.options.lease_name.get_or_insert(lease);
         self.options.lease_timings.get_or_insert(if is_single_node { Timings::SINGLE_NODE } else { Timings::DEFAULT });
 
         let resource = self.kind.resource();
@@ -214,13 +217,14 @@ impl Args {
     }
 }
 
-/// With no Infrastructure resource, or no answer, there are taken to be several nodes.
-async fn is_single_node(api: &Api) -> bool {
-    let infrastructure = api
-        .with_timeout(Duration::from_secs(5))
-        .get::<Value>("/apis/config.openshift.io/v1/infrastructures/cluster")
-        .await;
+/// With no Infrastructure resource, or no right to read it, there are taken to be several nodes.
+async fn is_single_node(api: &Api) -> Result<bool, &'static str> {
+    let read = until_answered(api, |api| async move {
+        api.get::<Value>("/apis/config.openshift.io/v1/infrastructures/cluster").await
+    });
+    let answer = tokio::time::timeout(Duration::from_secs(20), read).await;
+    let infrastructure = answer.map_err(|_| "the API server is not answering, so the cluster's topology is unknown")?;
     let infrastructure =
         infrastructure.inspect_err(|error| tracing::warn!("assuming several control-plane nodes: {error}"));
-    infrastructure.ok().flatten().is_some_and(|found| found["status"]["controlPlaneTopology"] == "SingleReplica")
+    Ok(infrastructure.ok().flatten().is_some_and(|found| found["status"]["controlPlaneTopology"] == "SingleReplica"))
 }

@@ -18,14 +18,8 @@ use super::{CLUSTER, Spec};
 /// Objects by name. `None` until they have been listed, and while they cannot be.
 pub type Watched = watch::Receiver<Option<BTreeMap<String, Value>>>;
 
-/// Follows some objects for as long as the process runs. `seen` gets each version of each.
-pub fn objects(
-    api: &Api,
-    kind: [&str; 3],
-    namespace: Option<&str>,
-    config: Config,
-    seen: impl Fn(&Value) + Send + 'static,
-) -> Watched {
+/// Follows some objects for as long as the process runs.
+pub fn objects(api: &Api, kind: [&str; 3], namespace: Option<&str>, config: Config) -> Watched {
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(kind[0], kind[1], kind[2]));
     let collection: kube::Api<DynamicObject> = match namespace {
         Some(namespace) => kube::Api::namespaced_with(api.client(), namespace, &kind),
@@ -40,9 +34,7 @@ pub fn objects(
                 Ok(Event::Init) => known.clear(),
                 Ok(Event::InitApply(mut object) | Event::Apply(mut object)) => {
                     object.metadata.managed_fields = None;
-                    let value = json!(object);
-                    seen(&value);
-                    known.insert(object.metadata.name.unwrap_or_default(), value);
+                    known.insert(object.metadata.name.clone().unwrap_or_default(), json!(object));
                 }
                 Ok(Event::Delete(object)) => drop(known.remove(&object.metadata.name.unwrap_or_default())),
                 Ok(Event::InitDone) => {}
