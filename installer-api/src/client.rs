@@ -100,6 +100,7 @@ enum Payload<'a> {
 #[derive(Clone)]
 pub struct Api {
     client: kube::Client,
+    address: Arc<str>,
     timeout: Duration,
 }
 
@@ -132,17 +133,27 @@ impl Api {
             .layer(config.extra_headers_layer().map_err(BoxError::from)?)
             .filter(move |request: Request<Body>| gate(request.method()).map(|()| request))
             .service(http);
-        Ok(Self { client: kube::Client::new(service, config.default_namespace), timeout: Duration::from_secs(15) })
+        let address = format!(
+            "{}:{}",
+            config.cluster_url.host().unwrap_or_default(),
+            config.cluster_url.port_u16().unwrap_or(443)
+        )
+        .into();
+        Ok(Self {
+            client: kube::Client::new(service, config.default_namespace),
+            address,
+            timeout: Duration::from_secs(15),
+        })
     }
 
-    /// Wraps a client that was made elsewhere.
-    pub fn from_client(client: kube::Client) -> Self {
-        Self { client, timeout: Duration::from_secs(15) }
+    /// `host:port` of the API server.
+    pub fn address(&self) -> &str {
+        &self.address
     }
 
     /// The same connections, with another deadline for each request.
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { client: self.client.clone(), timeout }
+        Self { timeout, ..self.clone() }
     }
 
     /// The client below, for watches and typed calls. Its requests have no deadline.

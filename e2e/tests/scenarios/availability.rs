@@ -314,7 +314,17 @@ fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) 
         60,
         json!({"nodeSelector": on_node(0), "template": {"spec": {"containers": [other.container(1)]}}}),
     ));
-    other.await_revision(1);
+    // Like kube-scheduler, this one will run but not be ready until the API server is back.
+    let client = Web::new(scene, &format!("{}-client", scene.namespace));
+    let (mut spec, mut container) = (monitored(60, 2), client.container(0));
+    container["args"] = json!(["--kubeconfig=/none"]);
+    spec["template"]["spec"]["containers"] = json!([container]);
+    client.create(spec);
+    [&other, &client].into_iter().for_each(|web| drop(web.await_revision(1)));
+    client.publish_broken();
+    wait_until("its unready pod", || {
+        client.mirror(2)["metadata"]["labels"]["revision"] == "2" && client.mirror(2)["status"]["phase"] == "Running"
+    });
     let locks = (web.hold_installers(1), other.hold_installers(0));
     [&web, &other].into_iter().for_each(|web| web.publish("two"));
     let is_running = |pod: String| scene.get(&format!("pods/{pod}"))["status"]["phase"] == "Running";
@@ -330,10 +340,11 @@ fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) 
     cluster.control_plane.stop("kube-apiserver");
     cluster.kubelets().set_kubelet("node-0", true);
     stays("no fallback, though the outage outlasts both deadlines", 90, || {
-        [live(&web, 1), live(&other, 0)].iter().all(|pod| pod.revision() == Some(2))
+        [live(&web, 1), live(&other, 0), live(&client, 2)].iter().all(|pod| pod.revision() == Some(2))
     });
     cluster.start_api();
-    for (web, index) in [(&other, 0), (&web, 1)] {
+    std::fs::write(index_page(&client, 2), "two").unwrap();
+    for (web, index) in [(&other, 0), (&web, 1), (&client, 2)] {
         assert_eq!(web.await_revision(2).node_statuses[0].failed(), None);
         assert_eq!(web.page(index).as_deref(), Some("two"));
     }

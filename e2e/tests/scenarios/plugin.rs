@@ -68,6 +68,8 @@ fn an_admins_day(scene: &Scene) {
 
     assert!(run("undo", &["--to-revision=1"]).ok().contains("--follow-inputs"));
     assert!(watch().contains("pinned to the content of 1") && web.page(0).as_deref() == Some("one"));
+    run("undo", &[]).fails_with("pass --to-revision");
+    plugin(scene, &["adopt", web.manifest(0).to_str().unwrap()]).fails_with("the set is pinned");
     run("resume", &["--follow-inputs"]).ok();
     watch();
     assert!(web.page(0).unwrap().starts_with("two"));
@@ -208,5 +210,13 @@ fn all_four_of_kubeadms_manifests_are_adopted(scene: &Scene) {
         )
         .unwrap();
         adopt(&files).fails_with("at spec.hostPID");
+        if name == "etcd" {
+            std::fs::write(
+                &files[0],
+                std::fs::read_to_string(&files[0]).unwrap().replace("- etcd\n", "- etcd\n    - --force-new-cluster\n"),
+            )
+            .unwrap();
+            adopt(&files[..1]).fails_with("would found its own cluster");
+        }
     }
 }

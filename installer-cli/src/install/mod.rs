@@ -109,7 +109,7 @@ impl Installer {
         let (cert_lock, cert_inputs) = self.fetch_certs(api).await?;
         let outdated_certs = self.outdated_certs(&cert_inputs)?;
         if let Some(order) = order {
-            bundle.extras.extend(monitor::manifest(&site, args, order)?);
+            bundle.extras.extend(monitor::manifest(&site, args, order, api.address())?);
         }
         let live = Live::read(&site)?;
         if let Some(running) = live.main(&site).filter(|_| args.set.is_some()) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use installer_api::Revision;
 use installer_api::args::{InstallArgs, any_path};
-use installer_api::manifest::Manifest;
+use installer_api::manifest::{Manifest, items};
 use installer_api::names::{self, annotation};
 use installer_api::order::Order;
 use installer_api::probe::Probe;
@@ -58,6 +58,9 @@ pub struct Args {
     /// The live manifest's file name [default: the pod's name, with "-pod.yaml"]
     #[arg(long, value_parser = names::manifest_name, value_name = "FILE")]
     manifest_name: Option<String>,
+    /// The API server. While it is away, a pod that listens and has a --kubeconfig flag is not failed
+    #[arg(long, value_name = "HOST:PORT")]
+    api_server: Option<String>,
     /// Accepted for library-go's sake; the monitor needs no API server
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<String>,
@@ -75,7 +78,12 @@ pub struct Args {
 ///
 /// The monitor is an init container, so that its verdict shows in a mirror pod. The idle container
 /// keeps the pod running: the kubelet makes no mirror for a pod that ended during an API outage.
-pub fn manifest(site: &Site, args: &InstallArgs, order: &Order) -> Result<Option<(String, Manifest)>> {
+pub fn manifest(
+    site: &Site,
+    args: &InstallArgs,
+    order: &Order,
+    api_server: &str,
+) -> Result<Option<(String, Manifest)>> {
     let Some(monitor) = &order.monitor else { return Ok(None) };
     let [resources, manifests] = [&site.resource_dir, &site.manifest_dir].map(|dir| dir.display().to_string());
     let mut flags = vec![
@@ -88,6 +96,7 @@ pub fn manifest(site: &Site, args: &InstallArgs, order: &Order) -> Result<Option
         format!("--fallback-timeout-duration={}s", monitor.timeout_seconds),
         format!("--on-failure={:?}", order.on_failure),
         format!("--install={}", order.id),
+        format!("--api-server={api_server}"),
     ];
     flags.extend(site.owner.iter().map(|owner| format!("--owner={owner}")));
     flags.extend(monitor.address.iter().map(|address| format!("--node-address={address}")));
@@ -195,7 +204,7 @@ impl Args {
 
     /// After a reboot the time starts again, since the pod does too.
     async fn watch(&self, site: &Site) -> Result<Outcome> {
-        let deadline = Instant::now() + self.fallback_timeout_duration;
+        let mut deadline = Instant::now() + self.fallback_timeout_duration;
         let mut ticks = tokio::time::interval(Duration::from_millis(500));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut steady = None;
@@ -227,9 +236,26 @@ impl Args {
                     }
                     _ => steady = Some((Instant::now(), sockets)),
                 },
+                Err(_) if self.is_waiting_for_api(&pod).await => {
+                    (steady, deadline) = (None, Instant::now() + self.fallback_timeout_duration)
+                }
                 Err(cause) if Instant::now() >= deadline => return Ok(Outcome::Failed(cause)),
                 Err(_) => steady = None,
             }
+        }
+    }
+
+    /// kube-scheduler, for one, runs but is not ready until it has heard from the API server.
+    async fn is_waiting_for_api(&self, pod: &Manifest) -> bool {
+        let mut words = pod
+            .containers()
+            .flat_map(|(_, container)| items(&container["command"]).iter().chain(items(&container["args"])));
+        let is_client = words.any(|word| word.as_str().is_some_and(|word| word.starts_with("--kubeconfig")));
+        match &self.api_server {
+            Some(address) if is_client && !probing::listeners(&Probe::all_of(pod)).is_empty() => {
+                !probing::is_api_up(address).await
+            }
+            _ => false,
         }
     }
 

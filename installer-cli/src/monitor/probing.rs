@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use installer_api::client::Api;
+use http::StatusCode;
+use installer_api::client::{Api, ApiError};
 use installer_api::manifest::Manifest;
-use installer_api::probe::Probe;
+use installer_api::probe::{HttpGet, Probe};
 use installer_api::text::{one_line, short_hash};
 
 use crate::disk;
@@ -37,9 +38,27 @@ pub async fn run(probe: &Probe, node_address: IpAddr) -> Result<(), String> {
     let host = probe.host.clone().unwrap_or_else(|| node_address.to_string());
     let address =
         if host.contains(':') { format!("[{host}]:{}", probe.port) } else { format!("{host}:{}", probe.port) };
+    match ask(&address, probe.http.as_ref()).await {
+        Ok(status) if status.as_u16() < 400 => Ok(()),
+        Ok(status) => Err(format!("the probe of {address} answers {status}")),
+        Err(cause) => Err(format!("the probe of {address} fails: {cause}")),
+    }
+}
+
+/// Whether an API server answers at `address`. It may well refuse a request with no credentials.
+pub async fn is_api_up(address: &str) -> bool {
+    let get = HttpGet { https: true, path: "/readyz".into(), headers: Vec::new() };
+    ask(address, Some(&get)).await.is_ok_and(|status| !status.is_server_error())
+}
+
+/// With no request to make, a connection counts as 200.
+async fn ask(address: &str, get: Option<&HttpGet>) -> Result<StatusCode, String> {
     let attempt = async {
-        let Some(get) = &probe.http else {
-            return tokio::net::TcpStream::connect(&address).await.map(drop).map_err(|error| error.to_string());
+        let Some(get) = get else {
+            return tokio::net::TcpStream::connect(address)
+                .await
+                .map(|_| StatusCode::OK)
+                .map_err(|error| error.to_string());
         };
         let url = format!("{}://{address}", if get.https { "https" } else { "http" });
         let mut config = kube::Config::new(url.parse().map_err(|_| "the probe's host is not valid")?);
@@ -50,14 +69,9 @@ pub async fn run(probe: &Probe, node_address: IpAddr) -> Result<(), String> {
             .iter()
             .fold(http::Request::get(&get.path), |request, (name, value)| request.header(name, value));
         let request = request.body(kube::client::Body::empty()).map_err(|error| error.to_string())?;
-        let reply = client
-            .send(request)
-            .await
-            .map_err(|error| installer_api::client::ApiError::new(String::new(), &error).cause)?;
-        if reply.status().as_u16() < 400 { Ok(()) } else { Err(format!("{} answers {}", get.path, reply.status())) }
+        Ok(client.send(request).await.map_err(|error| ApiError::new(String::new(), &error).cause)?.status())
     };
-    let outcome = tokio::time::timeout(PROBE_TIMEOUT, attempt).await.unwrap_or_else(|_| Err("no answer".into()));
-    outcome.map_err(|cause| format!("the probe of {address} fails: {cause}"))
+    tokio::time::timeout(PROBE_TIMEOUT, attempt).await.unwrap_or_else(|_| Err("no answer".into()))
 }
 
 /// The end of the pod's newest container log, from the kubelet's log folder.

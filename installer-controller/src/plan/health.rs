@@ -166,7 +166,7 @@ impl Pass<'_> {
                 .map(|names| {
                     (
                         "NodeUnreachable",
-                        format!("waiting for {names} to be reachable; list it in skipUnreachableNodes to go on"),
+                        format!("waiting for {names} to be reachable; if the rest can spare one more pod, list it in skipUnreachableNodes"),
                     )
                 })
                 .or_else(|| {

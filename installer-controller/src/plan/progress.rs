@@ -54,13 +54,16 @@ impl<'a> Pass<'a> {
         Step::Skipped
     }
 
-    fn idle(&mut self, member: &Member) -> Step<'a> {
+    fn idle(&mut self, member: &mut Member) -> Step<'a> {
         let Some(latest) = self.latest else { return Step::Rest };
         if member.entry.current() < Some(latest.number) {
             return Step::Due;
         }
         // Done once, but the pod has gone or been replaced: a wiped disk, say, or an etcd restore.
         let has_drifted = member.node.ready && !member.mirror.is_some_and(|mirror| self.runs(mirror, latest.number));
+        if has_drifted {
+            member.wait_for("its installed pod to come back, or the deadline to install it again");
+        }
         let limit = self.grace + self.policy.deadline;
         if has_drifted && self.clock.has_lasted(("drift", member.name), limit) { Step::Due } else { Step::Rest }
     }

@@ -157,7 +157,7 @@ impl<'a> Pass<'a> {
         }
         let is_clear = !is_serving || ledger.has_room(index, Claim::Doubtful);
         if member.is_new || (!is_clear && !member.is_active()) {
-            member.wait_for(if member.is_new { "its turn" } else { "the other nodes to stay Ready" });
+            member.wait_for(if member.is_new { "its turn" } else { "the other nodes to settle" });
             return None;
         }
         ledger.raise(index, Claim::Down);
@@ -254,7 +254,7 @@ impl<'a> Pass<'a> {
             return None;
         }
         if !is_clear {
-            member.wait_for("the other nodes to stay Ready");
+            member.wait_for("the other nodes to settle");
             return None;
         }
         if let Some(veto) = self.observed.vetoes.get(member.name) {

@@ -81,6 +81,18 @@ impl Args {
         }
 
         let existing = known.and_then(|known| known.set);
+        if existing.as_ref().is_some_and(|set| !set["spec"]["pinnedRevision"].is_null()) {
+            let unpin = format!(
+                r#"kubectl patch sps {name} -n {namespace} --type=merge -p '{{"spec":{{"paused":true,"pinnedRevision":null}}}}'"#
+            );
+            return Err(format!(
+                "the set is pinned, and would ignore these files; run `{unpin}`, adopt and apply them, and then resume"
+            )
+            .into());
+        }
+        if let [(file, _)] = &files[..] {
+            eprintln!("note: every selected node gets the pod of {file}; pass each node's copy to have them compared");
+        }
         remount_inputs(&mut pod, first, existing.as_ref())?;
         let mut spec =
             existing.map_or_else(|| json!({ "manifestName": self.manifest_name(name) }), |set| set["spec"].clone());
@@ -93,7 +105,7 @@ impl Args {
             };
             spec["nodeSelector"] = json!({ "matchLabels": self.labels().into_iter().map(label).collect::<std::result::Result<Value, _>>()? });
         }
-        make_safe_to_roll(name, &mut pod, &mut spec);
+        make_safe_to_roll(&mut pod, &mut spec).map_err(|problem| format!("{file}: {problem}"))?;
         let kept = ["labels", "annotations"].into_iter().map(|map| (map, pod["metadata"][map].clone()));
         let metadata: Value = kept.filter(|(_, map)| map.as_object().is_some_and(|map| !map.is_empty())).collect();
         spec["template"] = json!({ "metadata": metadata, "spec": pod["spec"] });
@@ -156,7 +168,7 @@ fn drop_marks(pod: &mut Value) {
     }
     *pod = json!({ "metadata": metadata, "spec": pod["spec"] });
     // kubeadm gives this flag only to the members that joined later.
-    for list in ["command", "args"].into_iter().filter(|_| metadata["name"] == "etcd") {
+    for list in ["command", "args"].into_iter() {
         let words = pod.pointer_mut(&format!("/spec/containers/0/{list}")).and_then(Value::as_array_mut);
         words.into_iter().for_each(|words| words.retain(|word| !is_cluster_state(word)));
     }
@@ -182,19 +194,42 @@ fn remount_inputs(pod: &mut Value, manifest: &Manifest, set: Option<&Value>) -> 
     Ok(())
 }
 
-fn make_safe_to_roll(name: &str, pod: &mut Value, spec: &mut Value) {
-    if matches!(name, "etcd" | "kube-apiserver") && spec["minReadySeconds"].is_null() {
+fn make_safe_to_roll(pod: &mut Value, spec: &mut Value) -> std::result::Result<(), &'static str> {
+    let container = &pod["spec"]["containers"][0];
+    let words: Vec<&str> =
+        items(&container["command"]).iter().chain(items(&container["args"])).filter_map(Value::as_str).collect();
+    let runs = |program: &str| {
+        pod["metadata"]["name"] == program || words.first().and_then(|path| path.rsplit('/').next()) == Some(program)
+    };
+    let flag = |name: &str| words.iter().find_map(|word| word.strip_prefix(name));
+    if words.iter().any(|word| word.contains(" --listen-peer-urls") || word.contains(" --initial-cluster")) {
+        return Err(
+            "etcd's flags are inside a shell command, so they cannot be made safe; list them one by one under command",
+        );
+    }
+    if (runs("etcd") || runs("kube-apiserver")) && spec["minReadySeconds"].is_null() {
         spec["minReadySeconds"] = 30.into();
     }
-    let container = pod.pointer_mut("/spec/containers/0").filter(|_| name == "etcd");
-    let words = container.and_then(|container| {
-        container.get_mut(if container["args"].is_array() { "args" } else { "command" })?.as_array_mut()
-    });
-    let Some(words) = words else { return };
-    let peer_urls = words.iter().find_map(|word| word.as_str()?.strip_prefix("--listen-peer-urls="));
-    spec["peerPort"] = peer_urls.and_then(|urls| urls.rsplit(':').next()?.parse::<u16>().ok()).unwrap_or(2380).into();
+    if !runs("etcd") {
+        return Ok(());
+    }
+    if flag("--force-new-cluster").is_some_and(|value| value != "=false") {
+        return Err("with --force-new-cluster, each member would found its own cluster; remove it");
+    }
+    if flag("--name").is_some_and(|name| !name.contains("$(")) || words.contains(&"--initial-cluster-state") {
+        return Err(
+            "etcd needs --name=<its node's name>, and each flag written as --flag=value; or use one set for each member",
+        );
+    }
+    spec["peerPort"] = flag("--listen-peer-urls=")
+        .and_then(|urls| urls.rsplit(':').next()?.parse::<u16>().ok())
+        .unwrap_or(2380)
+        .into();
     // An empty node must join the cluster, and never found a second one.
+    let list = if container["args"].is_array() { "args" } else { "command" };
+    let words = pod["spec"]["containers"][0][list].as_array_mut().ok_or("etcd has no command or args to make safe")?;
     words.push("--initial-cluster-state=existing".into());
+    Ok(())
 }
 
 fn is_cluster_state(word: &Value) -> bool {

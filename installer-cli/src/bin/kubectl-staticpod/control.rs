@@ -3,50 +3,52 @@
 use installer_api::Revision;
 use installer_api::client::Api;
 use installer_api::names::annotation;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::history::{find, previous};
 use crate::subject::{Name, Subject};
-use crate::{Result, Target, output};
+use crate::{Format, Result, Target, output};
+
+#[derive(clap::Args)]
+pub struct Set {
+    /// The set
+    name: Name,
+    /// Print the changed set instead of a message
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Format>,
+}
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Roll out an earlier revision's pod and files again
     #[command(after_help = "Example:\n  kubectl staticpod undo web --to-revision 3")]
     Undo {
-        /// The set
-        name: Name,
-        /// The revision [default: the newest earlier one that a node runs, or else the one before]
+        #[command(flatten)]
+        set: Set,
+        /// The revision [default: the newest earlier one that a node runs, or else that did not fail]
         #[arg(long, value_name = "N")]
         to_revision: Option<Revision>,
     },
     /// Start no further node
     #[command(after_help = "Example:\n  kubectl staticpod pause web")]
-    Pause {
-        /// The set
-        name: Name,
-    },
+    Pause(Set),
     /// Go on with a paused rollout
     #[command(after_help = "Example:\n  kubectl staticpod resume web --follow-inputs")]
     Resume {
-        /// The set
-        name: Name,
+        #[command(flatten)]
+        set: Set,
         /// After an undo: follow the template and its inputs again
         #[arg(long)]
         follow_inputs: bool,
     },
     /// Restart the pod on every node, in turn
     #[command(after_help = "Example:\n  kubectl staticpod restart web")]
-    Restart {
-        /// The set
-        name: Name,
-    },
+    Restart(Set),
     /// Retry the nodes that failed now, without waiting out their delay
     #[command(after_help = "Example:\n  kubectl staticpod retry web --overwrite")]
     Retry {
-        /// The set
-        name: Name,
+        #[command(flatten)]
+        set: Set,
         /// Let the latest revision replace manifests that were changed on their nodes; copies are kept
         #[arg(long)]
         overwrite: bool,
@@ -55,21 +57,25 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, target: &Target) -> Result<()> {
-        let (Self::Undo { name, .. }
-        | Self::Pause { name }
-        | Self::Resume { name, .. }
-        | Self::Restart { name }
-        | Self::Retry { name, .. }) = &self;
+        let (Self::Undo { set, .. }
+        | Self::Pause(set)
+        | Self::Resume { set, .. }
+        | Self::Restart(set)
+        | Self::Retry { set, .. }) = &self;
+        let Set { name, output: format } = set;
         if matches!(name, Name::OpenShift(_)) {
             return Err("only status, history and diff work on OpenShift's resources".into());
         }
         let api = target.connect().await?;
         let set = Subject::get(&api, target, name).await?;
         let (patch, message) = self.change(&api, &set).await?;
-        api.merge::<IgnoredAny>(&set.path(), &patch).await?;
-        let is_held = set.stored.spec["paused"] == true && !matches!(self, Self::Pause { .. } | Self::Resume { .. });
+        let changed: Value = api.merge(&set.path(), &patch).await?;
+        let is_held = changed["spec"]["paused"] == true && !matches!(self, Self::Pause(_));
         let held = if is_held { "It is paused, so no node starts until you resume it.\n" } else { "" };
-        output::print(&format!("{}: {message}\n{held}", set.title()))
+        format.map_or_else(
+            || output::print(&format!("{}: {message}\n{held}", set.title())),
+            |format| format.print(&changed),
+        )
     }
 
     async fn change(&self, api: &Api, set: &Subject) -> Result<(Value, String)> {
@@ -79,7 +85,17 @@ impl Command {
         Ok(match *self {
             Self::Undo { to_revision, .. } => {
                 let revisions = set.revisions(api, false).await?;
-                let number = to_revision.map_or_else(|| previous(set, &revisions, latest()?), Ok)?;
+                let number = match to_revision {
+                    Some(number) => number,
+                    None if !set.stored.spec["pinnedRevision"].is_null() => {
+                        return Err(format!("{} is pinned by an earlier undo; pass --to-revision", set.title()).into());
+                    }
+                    // The last edit was refused, so the latest revision is what came before it.
+                    None if status.condition("Progressing").is_some_and(|condition| condition.reason == "Blocked") => {
+                        latest()?
+                    }
+                    None => previous(set, &revisions, latest()?)?,
+                };
                 find(set, &revisions, number)?;
                 let message = format!(
                     "going back to the pod and files of revision {number}.\nEdits to its template and inputs are ignored until you run:\n  {unpin}"

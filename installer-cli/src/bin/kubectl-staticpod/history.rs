@@ -63,15 +63,17 @@ fn plain_words(reason: &str, subject: &Subject) -> String {
     some_of(&reason.split(',').map(shorten).collect::<Vec<_>>(), ", ")
 }
 
-/// The revision to compare with or go back to: the newest earlier one that a node runs, or else the one before.
+/// The revision to compare with or go back to: the newest earlier one that a node runs, or else the newest that did not fail.
 pub fn previous(subject: &Subject, revisions: &BTreeMap<Revision, Snapshot>, than: Revision) -> Result<Revision> {
     let earlier = || revisions.range(..than).rev().map(|(number, _)| *number);
+    let has_not_failed =
+        |number: &Revision| subject.stored.status.node_statuses.iter().all(|node| node.failed() != Some(*number));
     let is_running =
         |number: &Revision| subject.stored.status.node_statuses.iter().any(|node| node.current() == Some(*number));
     Ok(earlier()
         .find(is_running)
-        .or(earlier().next())
-        .ok_or_else(|| format!("{} has no revision before {than}", subject.title()))?)
+        .or(earlier().find(has_not_failed))
+        .ok_or_else(|| format!("{} has no revision before {than} that did not fail; name one", subject.title()))?)
 }
 
 pub fn find<'a>(

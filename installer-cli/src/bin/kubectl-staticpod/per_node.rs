@@ -1,5 +1,6 @@
 //! Folds several nodes' manifests into one pod, with the downward API for a node's name and address.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use installer_api::manifest::{Manifest, differences, items};
@@ -112,6 +113,14 @@ fn generalize(pod: &Value, others: &[&Value], identity: &Identity) -> Value {
         let is_own = |member: &&str| identity.name.as_ref().is_some_and(|name| member.split('=').next() == Some(name));
         let own_entry = text.strip_prefix(MEMBERS_FLAG).and_then(|members| members.split(',').find(is_own));
         let mut text = own_entry.map_or_else(|| text.to_owned(), |entry| format!("{MEMBERS_FLAG}{entry}"));
+        // A list of several nodes' addresses means the same on each of them.
+        let addresses: BTreeSet<IpAddr> = words(&text)
+            .filter_map(|word| word.parse().ok())
+            .filter(|address: &IpAddr| !address.is_loopback())
+            .collect();
+        if others.is_empty() && addresses.len() > 1 {
+            continue;
+        }
         for (variable, value) in variables.iter().filter_map(|(variable, _, value)| Some((variable, value.as_ref()?))) {
             text = replace_word(&text, value, &format!("$({variable})"));
         }

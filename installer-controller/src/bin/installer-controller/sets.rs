@@ -41,6 +41,8 @@ impl Operator for Sets {
 
         let seconds = |count: i32| Duration::from_secs(count.try_into().unwrap_or(0));
         let annotation = |key: &str| metadata.annotations.as_ref()?.get(key);
+        // What was adopted is in the template, so pinned content may not replace it.
+        let adopted = annotation(annotation::ADOPT).filter(|_| spec.pinned_revision.is_none());
         let policy = &mut desired.policy;
         policy.budget = budget.unwrap_or(policy.budget);
         policy.backoff = backoff.unwrap_or(policy.backoff);
@@ -56,8 +58,7 @@ impl Operator for Sets {
         policy.uninstall = spec.deletion_policy == DeletionPolicy::Remove;
         policy.retry_through = annotation(annotation::RETRY).and_then(|time| time.parse().ok());
         policy.overwrite = annotation(annotation::OVERWRITE).and_then(|revision| names::number(revision));
-        policy.adopted =
-            annotation(annotation::ADOPT).iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
+        policy.adopted = adopted.iter().flat_map(|list| list.split(',')).map(str::to_owned).collect();
         desired
     }
 }
