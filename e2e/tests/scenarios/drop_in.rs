@@ -379,6 +379,7 @@ fn prune_removes_only_old_revisions(scene: &Scene) {
     let left = [
         "other-pod-1",
         "web-last-known-good",
+        "web-pod-1-2027010210050000",
         "web-pod-1.bak",
         "web-pod-2",
         "web-pod-3",

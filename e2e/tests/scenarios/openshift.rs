@@ -132,7 +132,7 @@ fn the_spec_is_obeyed_and_other_controllers_are_left_alone(scene: &Scene) {
                 .ok()
                 .contains("node-0, node-1, node-2")
     );
-    assert!(scene.kubectl(&["staticpod", "diff", "kubeapiserver/cluster"]).ok().contains("+b"));
+    assert!(scene.kubectl(&["staticpod", "diff", "kubeapiserver/cluster", "2"]).ok().contains("+b"));
     wait_until("pruning", || scene.get("configmaps/revision-status-1").is_null());
     let stored = &scene.kube.get(&operator.path())["status"];
     assert_eq!(

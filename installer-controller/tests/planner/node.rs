@@ -53,7 +53,8 @@ pub struct Machine {
     /// Since when the API has shown it to be unavailable.
     shown_down: Option<Second>,
     last_shown_down: Second,
-    /// When the admin's leave to go on without it last applied.
+    last_unreachable: Option<Second>,
+    /// When a controller could last have taken it for skipped.
     last_skippable: Option<Second>,
 }
 
@@ -98,9 +99,8 @@ impl World {
             // From now on only the watch of pods can show it down, and that may lag the watch of nodes.
             machine.shown_down.take_if(|_| is_reachable);
         }
-        if !is_reachable
-            && (self.set.now().skips_unreachable || self.set.at(self.now.saturating_sub(LAG)).1.skips_unreachable)
-        {
+        machine.last_unreachable = if is_reachable { machine.last_unreachable } else { Some(self.now) };
+        if self.set.now().skips_unreachable && machine.last_unreachable.is_some_and(|at| at + LAG >= self.now) {
             machine.last_skippable = Some(self.now);
         }
         if machine.off.is_none() {

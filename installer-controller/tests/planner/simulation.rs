@@ -58,10 +58,11 @@ fn check_rest(world: &mut World) {
 fn the_guarantees_hold_through_any_storm() {
     let range = std::env::var("SEEDS").unwrap_or("0..1500".into());
     let (first, end) = range.split_once("..").unwrap();
-    for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
-        if let Some(violation) = run(seed, None, false).violation {
-            panic!("seed {seed}: {violation}\n{}", run(seed, None, true).trace.unwrap().join("\n"));
-        }
+    let failure = |seed: u64| run(seed, None, false).violation.map(|violation| (seed, violation));
+    let failures = (first.parse::<u64>().unwrap()..end.parse().unwrap()).filter_map(failure).take(20);
+    let failures: Vec<_> = failures.inspect(|(seed, violation)| eprintln!("seed {seed}: {violation}")).collect();
+    if let Some((seed, _)) = failures.first() {
+        panic!("the trace of seed {seed}:\n{}", run(*seed, None, true).trace.unwrap().join("\n"));
     }
 }
 
