@@ -94,6 +94,10 @@ pub fn build(bin: &Path) {
         ("installer-controller", "--bin", "installer-controller", ""),
         ("installer-controller", "--example", "proxy_operator", "examples"),
     ] {
+        // Only scenarios run the example, and an optimized build of it is slow.
+        if kind == "--example" && !cfg!(debug_assertions) {
+            continue;
+        }
         let built = std::env::var_os("E2E_PROGRAMS").map(|folder| Path::new(&folder).join(name)).unwrap_or_else(|| {
             let mut cargo = Command::new(env!("CARGO"));
             // The variables that cargo sets for this package would make build scripts run again.

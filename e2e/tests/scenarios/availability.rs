@@ -310,8 +310,9 @@ fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) 
     let _controller = scene.spawn(scene.controller_command(&scene.kubeconfig).arg("--lease-timings=single-node"));
     let web = Web::rolled_out(scene, monitored(60, 1));
     let other = Web::new(scene, &format!("{}-plain", scene.namespace));
+    // Its new pod will fight the old one for the port, and then sit out the kubelet's crash backoff.
     other.create(hurried(
-        60,
+        300,
         json!({"nodeSelector": on_node(0), "template": {"spec": {"containers": [other.container(1)]}}}),
     ));
     // Like kube-scheduler, this one will run but not be ready until the API server is back.
@@ -339,7 +340,7 @@ fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) 
     assert_eq!(other.node(0).current(), Some(1));
     cluster.control_plane.stop("kube-apiserver");
     cluster.kubelets().set_kubelet("node-0", true);
-    stays("no fallback, though the outage outlasts both deadlines", 90, || {
+    stays("no fallback, though the outage outlasts the monitors' deadlines", 90, || {
         [live(&web, 1), live(&other, 0), live(&client, 2)].iter().all(|pod| pod.revision() == Some(2))
     });
     cluster.start_api();

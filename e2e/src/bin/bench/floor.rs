@@ -46,7 +46,7 @@ pub fn measure(scene: &Scene, rounds: i32) -> (Samples, Samples) {
         while !is_new(&web.mirror(0)) {
             let touch = json!({ "metadata": { "annotations": { "touch": format!("{:?}", began.elapsed()) } } });
             scene.kube.try_merge(&scene.path("pods/floor-node-0"), &touch).ok();
-            std::thread::sleep(Duration::from_millis(50));
+            std::thread::sleep(Duration::from_millis(100));
         }
         let is_ready = |pod: &serde_json::Value| {
             items(&pod["status"]["conditions"])
@@ -57,8 +57,13 @@ pub fn measure(scene: &Scene, rounds: i32) -> (Samples, Samples) {
         wait_until("the mirror pod", || ready_at().is_some());
         (ready_at().unwrap() - began).as_secs_f64() * 1000.0
     };
+    // The kubelet works in ticks of one and two seconds, so the rounds are spread over those.
+    let step = |round: i32| {
+        std::thread::sleep(Duration::from_millis(u64::from(round.unsigned_abs()) * 770 % 2000));
+        (start(round), replace(round))
+    };
     replace(0);
-    let samples: (Vec<f64>, Vec<f64>) = (1..=rounds).map(|round| (start(round), replace(round))).unzip();
+    let samples: (Vec<f64>, Vec<f64>) = (1..=rounds).map(step).unzip();
     std::fs::remove_file(web.manifest(0)).unwrap();
     (Samples(samples.0), Samples(samples.1))
 }

@@ -155,7 +155,7 @@ fn phases(requests: &[Value], figures: &mut Figures) {
 
 pub fn run(cluster: &'static Cluster, library_go: Option<&Path>, rounds: i32) {
     let scenes = ["run", "openshift", "peer"].map(|name| Scene::new(cluster, name));
-    let floor = sandbox::has_real_nodes().then(|| crate::floor::measure(&scenes[0], rounds * 3));
+    let floor = sandbox::has_real_nodes().then(|| crate::floor::measure(&scenes[0], rounds * 2));
     let set = Web::new(&scenes[0], "run");
     set.create(json!({}));
     let ours = OpenShift::create(Web::new(&scenes[1], "openshift"), OperatorKind::KubeControllerManager);

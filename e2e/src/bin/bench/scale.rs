@@ -150,11 +150,18 @@ fn commands(web: &Web, count: usize) -> String {
     });
     let time = |verb: &str| {
         let target = if verb == "adopt" { web.manifest(0).display().to_string() } else { web.name.clone() };
-        let once =
-            |_| measure(scene.cluster.command("kubectl-staticpod").args([verb, &target, "-n", &scene.namespace])).0;
+        let once = |_| {
+            measure(scene.cluster.command("kubectl-staticpod").args(verb.split(' ')).args([
+                &target,
+                "-n",
+                &scene.namespace,
+            ]))
+            .0
+        };
         format!("{verb} {:.0}", (0..5).map(once).collect::<Samples>().median())
     };
-    let times = ["status", "history", "diff", "adopt", "pause", "undo", "restart", "retry", "resume"].map(time);
+    let times =
+        ["status", "history", "diff", "adopt", "pause", "undo --to-revision=1", "restart", "retry", "resume"].map(time);
     format!(
         "With {count} nodes the controller is ready in {start_up:.0} ms, and the plugin takes, in ms: {}.",
         times.join(", ")
