@@ -4,7 +4,7 @@
 # A folder of OpenShift's own CRDs. Without one, the tests use a stand-in with the same rules.
 OPENSHIFT_CRDS ?= $(abspath $(wildcard ../shared/openshift))
 
-.PHONY: demo test lint bench bench-scale generate dist
+.PHONY: demo test lint bench bench-scale generate dist check-packages
 
 demo: ## KEEP=1 keeps the cluster, and prints its kubeconfig
 	cargo run -p e2e --bin demo -- $(if $(KEEP),--keep)
@@ -29,3 +29,6 @@ generate: ## Rewrites deploy/installer.yaml and docs/reference.md
 
 dist:
 	cargo run --release -p e2e --bin dist
+
+check-packages: ## Installs the committed crates outside the checkout, and runs the demo with them
+	e2e/check-packages

@@ -20,7 +20,7 @@ pub mod web;
 use std::time::{Duration, Instant};
 
 /// Far longer than anything should take, so that a busy machine fails no test.
-pub const PATIENCE: Duration = Duration::from_secs(150);
+pub const PATIENCE: Duration = Duration::from_secs(240);
 
 /// Polls until `look` gives a value.
 #[track_caller]

@@ -261,21 +261,24 @@ fn the_monitor_judges_on_the_node_and_falls_back(scene: &Scene) {
 }
 
 fn the_monitor_survives_a_reboot(scene: &Scene) {
-    let (kubelets, _controller) = (scene.cluster.kubelets(), scene.controller());
+    let (kubelets, controller) = (scene.cluster.kubelets(), scene.controller());
     let web = Web::rolled_out(scene, monitored(300, 2));
-    web.patch(json!({"progressDeadlineSeconds": 12}));
-    wait_until("the new deadline", || web.status().observed_generation == Some(2));
-    web.publish_broken();
+    let mut crashing = web.container(0);
+    crashing["command"] = json!(["sh", "-c", "exit 3"]);
+    web.patch(hurried(20, json!({"template": {"spec": {"containers": [crashing]}}})));
     wait_until("the write", || live(&web, 2).revision() == Some(2));
     kubelets.power_off("node-2");
+    drop(controller);
     scene.cluster.control_plane.stop("kube-apiserver");
     kubelets.power_on("node-2");
     wait_until("the fallback, with no API server", || live(&web, 2).annotation(annotation::FALLBACK_FOR).is_some());
     // A kubelet that has not heard from the API server since it started acts on no changed manifest.
     stays("the kubelet ignores it", 3, || web.page(2).is_none());
+    [false, true].into_iter().for_each(|is_on| kubelets.set_kubelet("node-2", is_on));
+    wait_until("the old pod, after a restart of the kubelet", || web.page(2).as_deref() == Some("one"));
     scene.cluster.start_api();
-    wait_until("the old pod", || web.page(2).as_deref() == Some("one"));
-    web.await_degraded("OperandFailedFallback", "404");
+    let _controller = scene.controller();
+    web.await_degraded("OperandFailedFallback", "the probe of");
 }
 
 fn s08_s14_a_dead_node_blocks_is_skipped_and_comes_back_empty(scene: &Scene) {

@@ -83,8 +83,14 @@ fn sweep(scene: &Scene, fault: &str) {
     assert!(calls.len() > 100, "{}", calls.len());
     for (call, ordinal, line) in calls {
         shell(&format!("rm -rf {root}; cp -a {start} {root}"));
-        let inject = format!("--inject={call}:{fault}:when={ordinal}");
-        let ran = install(&site, &[inject, format!("--trace={call}"), "--output=/dev/null".into()]);
+        let mut strace = vec![format!("--trace={call}"), "--output=/dev/null".into()];
+        // The runtime makes writes of its own, as many as the network's timing asks, so a file's is picked by its path.
+        strace.extend(match line.split(['<', '>']).nth(1).filter(|_| call == "write") {
+            Some(path) => vec![format!("--trace-path={path}"), format!("--inject=write:{fault}")],
+            None => vec![format!("--inject={call}:{fault}:when={ordinal}")],
+        });
+        let ran = install(&site, &strace);
+        assert!(call != "write" || !ran.status.success(), "no fault at {line}");
         assert!(!ran.stderr.contains("panicked"), "{}", ran.stderr);
         assert_whole(&site, &line);
         assert!(!ran.status.success() || site.live().revision() == Some(3), "success was claimed after {line}");

@@ -136,24 +136,32 @@ impl<O: Operator> Worker<O> {
             }
         };
         let subject = Subject { desired: self.engine.operator.desired(&resource), resource };
-        let Subject { resource, desired } = &subject;
         match self.look(&subject) {
             Ok(()) => {}
             Err(Some(problem)) => return self.report_blind(&stored, Some(&subject), problem).await,
             Err(None) => return Ok(None),
         }
-        let mut revisions = match self.store.revisions(&self.engine.api, &self.engine.cache, desired, resource).await {
-            Err(error) if !error.is_passing() => {
-                return self.report_blind(&stored, Some(&subject), error.clone().into()).await.and(Err(error));
+        match self.step(&stored, &subject).await {
+            Err(error) if error.code == Some(403) => {
+                self.report_blind(&stored, Some(&subject), error.clone().into()).await.and(Err(error))
             }
-            revisions => revisions?,
-        };
+            outcome => outcome,
+        }
+    }
+
+    async fn step(
+        &mut self,
+        stored: &Resource<Value>,
+        subject: &Subject<O::Spec>,
+    ) -> Result<Option<Duration>, ApiError> {
+        let Subject { resource, desired } = subject;
+        let mut revisions = self.store.revisions(&self.engine.api, &self.engine.cache, desired, resource).await?;
         if let Some(latest) = &mut revisions.latest {
             latest.is_release = (self.engine.hooks.is_release)(resource, &latest.pod);
             Span::current().record("revision", latest.number);
         }
-        let Some(mut plan) = self.decide(&subject, &mut revisions).await else { return Ok(Some(Duration::ZERO)) };
-        if self.update_finalizer(&subject, &plan).await? {
+        let Some(mut plan) = self.decide(subject, &mut revisions).await else { return Ok(Some(Duration::ZERO)) };
+        if self.update_finalizer(subject, &plan).await? {
             return Ok(None);
         }
 
@@ -165,29 +173,29 @@ impl<O: Operator> Worker<O> {
         self.timers = std::mem::take(&mut plan.timers);
         // An unchanged status is written too before any action that needs it to be current.
         if plan.status != resource.status || plan.actions.iter().any(|action| !matches!(action, Action::Wake(_))) {
-            self.write_status(&stored, &plan.status).await?;
+            self.write_status(stored, &plan.status).await?;
         }
         self.has_granted_access &= plan.failures.is_empty();
-        let obstacles = self.act(&subject, &plan.actions, revisions.latest.as_ref()).await;
+        let obstacles = self.act(subject, &plan.actions, revisions.latest.as_ref()).await;
         self.recorder.record(&plan, monotonic());
-        std::mem::take(&mut plan.events).into_iter().for_each(|event| self.record(&subject, event));
+        plan.events.into_iter().for_each(|event| self.record(subject, event));
+        self.publish(subject, plan.status, plan.health);
+        Ok(self.next_try(obstacles).into_iter().chain(plan.wake_after).min())
+    }
 
-        let retry = match obstacles.is_empty() {
-            true if self.obstacles.is_empty() => {
-                self.retry.reset();
-                None
-            }
-            _ => Some(if obstacles == self.obstacles { self.retry.delay() } else { Duration::from_millis(100) }),
-        };
+    /// When to repeat what failed or was refused. Obstacles that have gone need one more plan, to clear their condition.
+    fn next_try(&mut self, obstacles: Vec<Problem>) -> Option<Duration> {
+        if obstacles.is_empty() {
+            self.retry.reset();
+        }
+        let retry = (!obstacles.is_empty() || !self.obstacles.is_empty()).then(|| self.retry.delay());
         self.obstacles = obstacles;
         let asks = self
             .failed_cut
             .iter()
             .map(|failed| failed.until)
             .chain((!self.vetoes.is_empty()).then_some(self.vetoes_until));
-        let wake_after = asks.map(|until| until.saturating_sub(monotonic())).chain(plan.wake_after).chain(retry).min();
-        self.publish(&subject, plan.status, plan.health);
-        Ok(wake_after)
+        asks.map(|until| until.saturating_sub(monotonic())).chain(retry).min()
     }
 
     /// Says what to be woken for, and checks that the watches are live. The error is what an admin must fix, if anything.
@@ -300,7 +308,7 @@ impl<O: Operator> Worker<O> {
         problem: Problem,
     ) -> Result<Option<Duration>, ApiError> {
         let mut status = Status { observed_generation: stored.metadata.generation, ..stored.status.clone() };
-        let health = Health::blind(&status, problem.clone());
+        let health = Health::blind(&stored.status, stored.metadata.generation, problem.clone());
         match subject {
             Some(Subject { resource, .. }) => (self.engine.hooks.conditions)(resource, &health, &mut status, now()),
             None => health.write(&mut status, now()),

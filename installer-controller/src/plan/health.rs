@@ -80,14 +80,17 @@ impl Health {
     }
 
     /// The health of a resource whose nodes or pods cannot be read: as it was, and degraded.
-    pub(crate) fn blind(status: &Status, problem: Problem) -> Self {
+    pub(crate) fn blind(status: &Status, generation: Option<i64>, problem: Problem) -> Self {
         let stored = |kind: &str| {
             let unknown = Condition { status: "Unknown".into(), ..Condition::new(kind, false, &problem.reason, "") };
             Condition { kind: kind.into(), ..stored(status, kind).cloned().unwrap_or(unknown) }
         };
         Self {
             available: stored("Available"),
-            progressing: stored("Progressing"),
+            progressing: match status.observed_generation.is_some_and(|observed| Some(observed) != generation) {
+                true => Condition::new("Progressing", true, "Blocked", &problem.message),
+                false => stored("Progressing"),
+            },
             problems: vec![problem.clone()],
             settled: false,
         }

@@ -162,7 +162,9 @@ impl<'a> Pass<'a> {
             Reason::InstallerFailed => Event::warning("InstallerPodFailed", text),
             _ => Event::warning(reason.to_string(), text),
         };
-        entry.last_failed_revision_errors = vec![message];
+        // Why the node is falling back outlives each attempt to do so.
+        let cause = entry.last_failed_revision_errors.pop().filter(|_| reason == Reason::FallbackFailed);
+        entry.last_failed_revision_errors = [message].into_iter().chain(cause).collect();
         self.events.push(event.on(member.name));
         self.failures.push(reason);
     }

@@ -174,7 +174,9 @@ impl<'a> Pass<'a> {
             Step::Skipped => Claim::Nothing,
             _ if !member.is_serving() => Claim::Down,
             Step::Undo | Step::Starting | Step::Halted => Claim::Down,
-            // These are weighed once the rest is known.
+            // A withdrawn installer that has passed its last check will still write.
+            Step::Clearing if member.is_active() => Claim::Down,
+            // An installer is weighed once the rest is known.
             Step::Installing(_) | Step::Clearing => Claim::Doubtful,
             _ if member.has_stray || !member.is_steady || member.is_active() => Claim::Doubtful,
             _ if was_cut_short && !self.clock.has_lasted(settling, self.grace + SETTLE_MARGIN) => Claim::Doubtful,
@@ -273,7 +275,7 @@ impl<'a> Pass<'a> {
 
     fn undo(&mut self, member: &mut Member<'a>) {
         if let Some(target) = member.entry.target().filter(|target| self.is_due(member, *target)) {
-            let task = Task::Restore(member.entry.last_failed_revision_errors.join("; "));
+            let task = Task::Restore(member.entry.last_failed_revision_errors.last().cloned().unwrap_or_default());
             self.install(member, target, task, None);
         }
     }

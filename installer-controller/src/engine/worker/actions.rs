@@ -44,7 +44,7 @@ impl<O: Operator> Worker<O> {
 
     /// Holds the resource back from deletion for as long as it has pods to remove. Says whether it wrote.
     pub(super) async fn update_finalizer(
-        &mut self,
+        &self,
         Subject { resource, desired }: &Subject<O::Spec>,
         plan: &Plan,
     ) -> Result<bool, ApiError> {
@@ -61,13 +61,7 @@ impl<O: Operator> Worker<O> {
         finalizers.retain(|finalizer| finalizer != FINALIZER);
         finalizers.extend(must_hold.then(|| FINALIZER.to_owned()));
         let patch = json!({ "metadata": { "resourceVersion": metadata.resource_version, "finalizers": finalizers } });
-        match self.engine.api.merge::<IgnoredAny>(&self.path(metadata), &patch).await {
-            Err(error) if error.code == Some(403) => {
-                self.obstacles = vec![error.into()];
-                Ok(false)
-            }
-            written => written.map(|_| true),
-        }
+        self.engine.api.merge::<IgnoredAny>(&self.path(metadata), &patch).await.map(|_| true)
     }
 
     /// Gives what went wrong. The next plan asks again for whatever is still needed.
