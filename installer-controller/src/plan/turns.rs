@@ -172,13 +172,13 @@ impl<'a> Pass<'a> {
         let settling = ("settle", member.name, member.entry.last_failed_time, member.entry.target());
         match member.step {
             Step::Skipped => Claim::Nothing,
-            _ if !member.is_serving() => Claim::Down,
+            _ if !member.is_serving() || member.has_stray => Claim::Down,
             Step::Undo | Step::Starting | Step::Halted => Claim::Down,
             // A withdrawn installer that has passed its last check will still write.
             Step::Clearing if member.is_active() => Claim::Down,
             // An installer is weighed once the rest is known.
             Step::Installing(_) | Step::Clearing => Claim::Doubtful,
-            _ if member.has_stray || !member.is_steady || member.is_active() => Claim::Doubtful,
+            _ if !member.is_steady || member.is_active() => Claim::Doubtful,
             _ if was_cut_short && !self.clock.has_lasted(settling, self.grace + SETTLE_MARGIN) => Claim::Doubtful,
             Step::Rest | Step::Due => Claim::Nothing,
         }

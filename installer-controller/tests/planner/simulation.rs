@@ -53,6 +53,13 @@ fn check_rest(world: &mut World) {
     world.check(world.writes == writes, || "convergence: it wrote at rest".into());
 }
 
+#[test]
+fn seeds_that_once_found_a_fault_pass() {
+    for seed in [35, 5390, 20_987, 146_951, 563_784] {
+        assert_eq!(run(seed, None, false).violation, None, "seed {seed}");
+    }
+}
+
 /// `SEEDS=0..1000000` runs another range.
 #[test]
 fn the_guarantees_hold_through_any_storm() {
