@@ -97,6 +97,7 @@ pub fn run(cluster: &'static Cluster) {
     drop(controller);
     let restarted = crowded.controller();
     roll("3 nodes beside 10,000 objects, start-up included", &sets, &restarted, 2);
+    roll("The same, once it has started", &sets, &restarted, 3);
     println!("\n{}", notes.join("\n"));
 }
 
