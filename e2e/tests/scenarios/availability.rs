@@ -51,7 +51,11 @@ fn a_crashing_pod_falls_back_with_its_last_words(scene: &Scene) {
     crashing["command"] = json!(["sh", "-c", "echo bad flag, and $(cat /key/k); exit 3"]);
     crashing["volumeMounts"] = json!([{"name": "key", "mountPath": "/key"}]);
     web.patch_pod(json!({"containers": [crashing], "volumes": [{"name": "key", "secret": {"secretName": "key"}}]}));
-    wait_until("the crash", || web.mirror(0).to_string().contains("bad flag"));
+    wait_until("the crash", || web.mirror(0)["status"].to_string().contains("bad flag"));
+    // The deadline is the installer's too, so it is shortened only once that has ended.
+    web.await_node(0, "its installer to end", |node| {
+        node.waiting_for.as_ref().is_some_and(|what| what.contains("new pod"))
+    });
     web.patch(json!({"progressDeadlineSeconds": 1}));
     web.await_node(0, "the deadline", |node| node.last_failed_count.is_some());
     web.patch(json!({"progressDeadlineSeconds": 300, "maxUnavailable": 3}));
