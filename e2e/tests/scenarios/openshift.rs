@@ -110,8 +110,9 @@ fn the_spec_is_obeyed_and_other_controllers_are_left_alone(scene: &Scene) {
         json!({"logLevel": "Trace", "forceRedeploymentReason": "a", "unsupportedConfigOverrides": failing, "succeededRevisionLimit": 1, "failedRevisionLimit": 1}),
     );
     wait_until("NodeInstallerDegraded", || {
-        status_of(&operator.cluster_operator()).condition("Degraded").unwrap().reason
-            == "NodeInstaller_InstallerPodFailed"
+        status_of(&operator.cluster_operator())
+            .condition("Degraded")
+            .is_some_and(|degraded| degraded.reason == "NodeInstaller_InstallerPodFailed")
     });
     assert!(!status_of(&operator.cluster_operator()).holds("Upgradeable"));
     let (name, installer) = (&scene.namespace, scene.get("pods/installer-2-retry-1-node-0"));
@@ -175,7 +176,12 @@ fn guards_follow_the_nodes_and_etcd_keeps_a_gap(scene: &Scene) {
 
     scene.kube.merge(&operator.path(), &json!({"spec": {"managementState": "Unmanaged"}}));
     wait_until("Unknown", || {
-        status_of(&operator.cluster_operator()).conditions.iter().all(|condition| condition.reason == "Unmanaged")
+        status_of(&operator.cluster_operator())
+            .conditions
+            .iter()
+            .filter(|condition| condition.reason == "Unmanaged")
+            .count()
+            == 5
     });
     operator.web.publish("two");
     stays("nothing is cut", 2, || operator.status().latest() == Some(1));
