@@ -3,6 +3,9 @@
 
 # A folder of OpenShift's own CRDs. Without one, the tests use a stand-in with the same rules.
 OPENSHIFT_CRDS ?= $(abspath $(wildcard ../shared/openshift))
+CRDS = $(if $(OPENSHIFT_CRDS),OPENSHIFT_CRDS=$(OPENSHIFT_CRDS))
+# LIBRARY_GO=FILE measures that program in the same run.
+BENCH = $(CRDS) cargo run --release -p e2e --bin bench -- $(if $(LIBRARY_GO),--library-go $(abspath $(LIBRARY_GO)))
 
 .PHONY: demo test lint bench bench-scale generate dist check-packages
 
@@ -10,7 +13,7 @@ demo: ## KEEP=1 keeps the cluster, and prints its kubeconfig
 	cargo run -p e2e --bin demo -- $(if $(KEEP),--keep)
 
 test:
-	$(if $(OPENSHIFT_CRDS),OPENSHIFT_CRDS=$(OPENSHIFT_CRDS)) cargo test --workspace --locked
+	$(CRDS) cargo test --workspace --locked
 
 lint:
 	cargo fmt --all --check
@@ -18,11 +21,11 @@ lint:
 	cargo check --workspace --locked
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --lib --no-deps --locked
 
-bench: ## LIBRARY_GO=FILE measures that program in the same run
-	cargo run --release -p e2e --bin bench -- $(if $(LIBRARY_GO),--library-go $(abspath $(LIBRARY_GO)))
+bench: ## PARTS names others than "node rollout"
+	$(BENCH) $(PARTS)
 
 bench-scale:
-	E2E_NODES=simulated cargo run --release -p e2e --bin bench -- scale
+	E2E_NODES=simulated $(BENCH) history scale
 
 generate: ## Rewrites deploy/installer.yaml and docs/reference.md
 	cargo run -p e2e --bin generate

@@ -144,6 +144,10 @@ impl ControlPlane {
         self.running.lock().unwrap().insert(program, process);
     }
 
+    pub fn id(&self, program: &str) -> u32 {
+        self.running.lock().unwrap()[program].id()
+    }
+
     pub fn stop(&self, program: &str) {
         self.running.lock().unwrap().remove(program);
     }

@@ -124,13 +124,13 @@ pub struct History {
 }
 
 impl History {
-    /// Each version with when it arrived.
-    pub fn timed(&self) -> Vec<(std::time::Instant, Value)> {
-        self.versions.lock().unwrap().clone()
+    /// When the first version arrived of which `holds` is true.
+    pub fn first(&self, holds: impl Fn(&Value) -> bool) -> Option<std::time::Instant> {
+        self.versions.lock().unwrap().iter().find(|(_, object)| holds(object)).map(|(at, _)| *at)
     }
 
     pub fn versions(&self) -> Vec<Value> {
-        self.timed().into_iter().map(|(_, object)| object).collect()
+        self.versions.lock().unwrap().iter().map(|(_, object)| object.clone()).collect()
     }
 }
 

@@ -13,6 +13,7 @@ use crate::kube::{History, name_of};
 use crate::scene::Scene;
 use crate::{image, wait_for, wait_until};
 
+#[derive(Clone)]
 pub struct Web<'a> {
     pub scene: &'a Scene,
     pub name: String,

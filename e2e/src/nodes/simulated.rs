@@ -201,12 +201,9 @@ impl Simulation {
             .chain(items(&container["args"]))
             .map(|word| word.as_str().unwrap().replace("=/", &rooted));
         let mut command = tokio::process::Command::new(words.next()?);
-        command
-            .args(words)
-            .env("KUBECONFIG", kubeconfig)
-            .env("TERMINATION_LOG", &log)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
+        // library-go's installer would not look at $KUBECONFIG.
+        let flag = (container["name"] == "installer").then(|| format!("--kubeconfig={}", kubeconfig.display()));
+        command.args(words.chain(flag)).env("TERMINATION_LOG", &log).stdout(Stdio::null()).stderr(Stdio::null());
         for variable in items(&container["env"]) {
             let field = variable["valueFrom"]["fieldRef"]["fieldPath"]
                 .as_str()

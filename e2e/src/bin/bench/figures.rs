@@ -15,19 +15,25 @@ impl Samples {
         sorted.sort_by(f64::total_cmp);
         sorted.get(sorted.len() / 2).copied().unwrap_or(f64::NAN)
     }
+
+    pub fn mean(&self) -> f64 {
+        self.0.iter().sum::<f64>() / self.0.len() as f64
+    }
+
+    /// How far the mean is likely to be off.
+    pub fn standard_error(&self) -> f64 {
+        let (mean, count) = (self.mean(), self.0.len() as f64);
+        (self.0.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0) / count).sqrt()
+    }
 }
 
 fn rounded(value: f64) -> String {
-    format!(
-        "{value:.*}",
-        if value >= 100.0 || value.fract() == 0.0 {
-            0
-        } else if value >= 10.0 {
-            1
-        } else {
-            2
-        }
-    )
+    let decimals = match value.abs() {
+        size if size >= 100.0 || size.fract() == 0.0 => 0,
+        10.0.. => 1,
+        _ => 2,
+    };
+    format!("{value:.decimals$}")
 }
 
 impl std::fmt::Display for Samples {
@@ -83,9 +89,18 @@ pub fn memory(process: u32, field: &str) -> Option<f64> {
     )
 }
 
+/// The time that a process's threads have run.
 pub fn cpu_milliseconds(process: u32) -> f64 {
-    let schedule = std::fs::read_to_string(format!("/proc/{process}/schedstat")).unwrap();
-    schedule.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6
+    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten();
+    let schedules = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
+    schedules.map(|schedule| schedule.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6).sum()
+}
+
+/// The user and system time of this process's children that have ended. On simulated nodes, installers are such.
+pub fn children_cpu_milliseconds() -> f64 {
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap();
+    let after_name = stat.rsplit_once(')').unwrap().1.split_whitespace();
+    after_name.skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap() * 10.0).sum()
 }
 
 /// Runs a program, and gives its time in milliseconds and its peak memory, which is read every millisecond.
@@ -101,11 +116,6 @@ pub fn measure(command: &mut Command) -> (f64, f64) {
     };
     assert!(status.success(), "{:?} failed", command.get_program());
     (began.elapsed().as_secs_f64() * 1000.0, peak)
-}
-
-/// Whether an audited request comes from a program whose name begins so.
-pub fn is_from(request: &Value, program: &str) -> bool {
-    request["userAgent"].as_str().is_some_and(|agent| agent.starts_with(program))
 }
 
 pub fn finished_at(request: &Value) -> Time {

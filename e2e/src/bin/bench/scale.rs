@@ -1,170 +1,211 @@
-//! Many nodes, sets, objects and revisions, on simulated nodes.
+//! What a node costs among many nodes, sets and objects, on simulated nodes.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use e2e::cluster::{Cluster, free_port, http_get};
 use e2e::kube::RUNTIME;
-use e2e::process::{Process, shell};
+use e2e::process::Process;
 use e2e::scene::Scene;
-use e2e::web::Web;
 use futures::StreamExt;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::figures::{Samples, cpu_milliseconds, header, is_from, measure, memory, milliseconds, row};
+use crate::figures::{Samples, children_cpu_milliseconds, cpu_milliseconds, finished_at, header, memory, row};
+use crate::subject::{Mode, Subject, lasting_scene};
+use crate::upkeep;
 
-fn first_nodes(cluster: &Cluster, count: usize) -> Value {
-    let label = format!("first-{count}");
-    cluster.nodes[..count].iter().for_each(|node| {
-        drop(cluster.kube.merge(&format!("/api/v1/nodes/{node}"), &json!({ "metadata": { "labels": { &label: "" } } })))
-    });
-    json!({ "nodeSelector": { "matchLabels": { label: "" } }, "maxUnavailable": "10%" })
+const COLUMNS: [&str; 7] = [
+    "One change, for each node",
+    "Requests",
+    "Controller's CPU, ms",
+    "Installer's CPU, ms",
+    "API server's and etcd's CPU, ms",
+    "Time, ms",
+    "Controller's peak MiB",
+];
+
+/// One controller, whose resources are all at `revision` on the first `nodes` nodes.
+pub struct Fleet {
+    pub subjects: Vec<Subject>,
+    pub controller: Process,
+    /// Of its probes and metrics.
+    address: String,
+    pub nodes: usize,
+    revision: i32,
 }
 
-fn await_revision(web: &Web, revision: i32) {
-    let began = Instant::now();
-    while !Some(web.status()).is_some_and(|status| {
-        status.latest() == Some(revision) && status.updated_nodes == status.nodes && !status.holds("Progressing")
-    }) {
-        assert!(began.elapsed() < Duration::from_secs(1800), "revision {revision} is stuck");
-        std::thread::sleep((began.elapsed() / 50).clamp(Duration::from_millis(10), Duration::from_secs(1)));
+/// Makes the first `count` nodes the control plane.
+fn select(cluster: &Cluster, count: usize) {
+    let label = |(index, node): (usize, &String)| {
+        let (path, value) = (format!("/api/v1/nodes/{node}"), (index < count).then_some(""));
+        let labels = json!({ "node-role.kubernetes.io/control-plane": value, "node-role.kubernetes.io/master": value });
+        async move { _ = cluster.kube.0.merge::<Value>(&path, &json!({ "metadata": { "labels": labels } })).await.unwrap() }
+    };
+    RUNTIME.block_on(futures::stream::iter(cluster.nodes.iter().enumerate()).for_each_concurrent(8, label));
+}
+
+impl Fleet {
+    pub fn start(cluster: &'static Cluster, name: &str, mode: Mode, [sets, nodes]: [usize; 2], spec: &Value) -> Self {
+        select(cluster, nodes);
+        let name = format!("{}-{name}-{nodes}", mode.name());
+        let scene = lasting_scene(cluster, &name);
+        let create = |index| Subject::create(scene, &format!("{name}-{index}"), mode, spec);
+        let subjects: Vec<Subject> = (0..sets).map(create).collect();
+        let (address, history) = (format!("127.0.0.1:{}", free_port()), subjects[0].record());
+        // library-go would need hours for the first revision, so it takes over from ours.
+        let mut ours = subjects[0]
+            .operator
+            .as_ref()
+            .map_or_else(|| subjects[0].command(), |own| own.command("1", e2e::image::WEB));
+        let controller = scene.spawn(ours.args(["--listen", &address]));
+        subjects.iter().for_each(|subject| _ = subject.reached(&history, 1, nodes));
+        let mut this = Self { subjects, controller, address, nodes, revision: 1 };
+        if let Mode::LibraryGo(_) = mode {
+            this.stop();
+            this.controller = this.subjects[0].start();
+        }
+        this
+    }
+
+    pub fn scene(&self) -> &'static Scene {
+        self.subjects[0].web.scene
+    }
+
+    fn stop(&mut self) {
+        self.controller.signal(Signal::TERM);
+        self.controller.wait();
+    }
+
+    /// Gives the milliseconds until the new process is ready.
+    pub fn restart(&mut self) -> f64 {
+        self.stop();
+        let began = Instant::now();
+        self.controller = self.scene().spawn(self.subjects[0].command().args(["--listen", &self.address]));
+        while http_get(&self.address, "/readyz").is_none() {
+            assert!(began.elapsed() < e2e::PATIENCE, "the controller never became ready");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        began.elapsed().as_secs_f64() * 1000.0
+    }
+
+    /// Changes every resource's ConfigMap, and gives the time that the rollouts took.
+    pub fn roll(&mut self) -> Duration {
+        self.revision += 1;
+        let (history, began) = (self.subjects[0].record(), Instant::now());
+        self.subjects.iter().for_each(|subject| subject.web.publish(&self.revision.to_string()));
+        let ends = self.subjects.iter().map(|subject| subject.reached(&history, self.revision, self.nodes));
+        ends.max().unwrap() - began
+    }
+
+    fn print_cost(&mut self, name: &str, rounds: i32) {
+        let (cluster, steps) = (self.scene().cluster, (self.nodes * self.subjects.len()) as f64);
+        let servers = ["kube-apiserver", "etcd"].map(|program| cluster.control_plane.id(program));
+        let mut columns: [Samples; 6] = Default::default();
+        let installers = children_cpu_milliseconds();
+        for _ in 0..rounds {
+            let controller = self.controller.id();
+            let cpu = || [cpu_milliseconds(controller), servers.map(cpu_milliseconds).iter().sum()];
+            std::thread::sleep(Duration::from_millis(500));
+            let (mark, before) = (cluster.audit_mark(), cpu());
+            let time = self.roll().as_secs_f64() * 1000.0;
+            let after = cpu();
+            let requests = cluster.requests_since(mark).iter().filter(|request| self.subjects[0].made(request)).count();
+            let totals = [(0, requests as f64), (1, after[0] - before[0]), (3, after[1] - before[1]), (4, time)];
+            totals.into_iter().for_each(|(column, total)| columns[column].0.push(total / steps));
+        }
+        // The kernel gives this one in hundredths of a second, which is too coarse for one round.
+        columns[2].0.push((children_cpu_milliseconds() - installers) / steps / f64::from(rounds));
+        columns[5].0.extend(memory(self.controller.id(), "VmHWM"));
+        row(&format!("`{}`, {name}", self.subjects[0].mode.name()), &columns.each_ref(), None);
+    }
+
+    /// The milliseconds and the requests from one node's being done to the next one's, among the first `nodes`.
+    fn steps(&mut self, nodes: usize) -> Vec<[f64; 2]> {
+        self.revision += 1;
+        let (subject, cluster) = (&self.subjects[0], self.scene().cluster);
+        let (history, mark) = (subject.record(), cluster.audit_mark());
+        subject.web.publish(&self.revision.to_string());
+        let done = (1..=nodes).map(|count| subject.reached(&history, self.revision, count));
+        let done: Vec<_> = Vec::from_iter(done).iter().map(|at| chrono::Utc::now() - at.elapsed()).collect();
+        let requests = cluster.requests_since(mark);
+        let times: Vec<_> = requests.iter().filter(|request| subject.made(request)).map(finished_at).collect();
+        let step = |span: &[installer_api::Time]| {
+            let requests = times.iter().filter(|at| (span[0]..span[1]).contains(at)).count();
+            [(span[1] - span[0]).as_seconds_f64() * 1000.0, requests as f64]
+        };
+        done.windows(2).map(step).collect()
+    }
+
+    fn reconciles(&self) -> u64 {
+        let metrics = http_get(&self.address, "/metrics").unwrap();
+        metrics.lines().find_map(|line| line.strip_prefix("staticpod_reconciles_total ")?.parse().ok()).unwrap()
     }
 }
 
-/// Changes every set's ConfigMap, and prints what each node's step cost.
-fn roll(name: &str, sets: &[Web], controller: &Process, revision: i32) {
-    let cluster = sets[0].scene.cluster;
-    let (mark, cpu) = (cluster.audit_mark(), cpu_milliseconds(controller.id()));
-    let time = milliseconds(|| {
-        sets.iter().for_each(|web| web.publish(&revision.to_string()));
-        sets.iter().for_each(|web| await_revision(web, revision));
-    });
-    let steps = f64::from(sets.iter().filter_map(|web| web.status().nodes).sum::<i32>());
-    let requests = cluster.requests_since(mark).iter().filter(|request| is_from(request, "installer-")).count() as f64;
-    let figures = [
-        time / 1000.0,
-        requests / steps,
-        (cpu_milliseconds(controller.id()) - cpu) / steps,
-        memory(controller.id(), "VmHWM").unwrap(),
-    ];
-    row(name, &figures.map(|figure| Samples(vec![figure])).each_ref(), None);
-}
-
-pub fn run(cluster: &'static Cluster) {
-    header(&["One change", "s", "Requests per node", "Controller CPU per node, ms", "Controller's peak MiB"]);
-    let mut notes = Vec::new();
-    let few = first_nodes(cluster, 3);
-    let start = |scene: &'static Scene, sets: usize, spec: &Value| {
-        let address = format!("127.0.0.1:{}", free_port());
-        let controller = scene.spawn(scene.controller_command(&scene.kubeconfig).args(["--listen", &address]));
-        let sets: Vec<Web> = (0..sets).map(|index| Web::new(scene, &format!("{}-{index}", scene.namespace))).collect();
-        sets.iter().for_each(|web| web.create(spec.clone()));
-        sets.iter().for_each(|web| await_revision(web, 1));
-        (controller, sets, address)
-    };
-    let scene = |name: &str| &*Box::leak(Box::new(Scene::new(cluster, name)));
-
-    let (controller, sets, _) = start(scene("three"), 1, &few);
-    roll("3 nodes", &sets, &controller, 2);
-    drop(controller);
-    let (controller, sets, _) = start(scene("history"), 1, &first_nodes(cluster, 1));
-    notes.push(many_revisions(&sets[0], &controller));
-    drop(controller);
-    let (controller, sets, _) = start(scene("sets"), 50, &few);
-    roll("50 sets of 3 nodes", &sets, &controller, 2);
-    drop(controller);
-    for count in [100, cluster.nodes.len()].into_iter().filter(|count| *count <= cluster.nodes.len()) {
-        let (controller, sets, _) = start(scene(&format!("nodes-{count}")), 1, &first_nodes(cluster, count));
-        roll(&format!("{count} nodes"), &sets, &controller, 2);
-        drop(controller);
-        notes.push(commands(&sets[0], count));
+pub fn run(cluster: &'static Cluster, library_go: Option<&'static Path>, rounds: i32) {
+    let (tenth, mut notes) = (json!({ "maxUnavailable": "10%" }), Vec::new());
+    header(&COLUMNS);
+    for mode in [Mode::Run, Mode::OpenShift] {
+        let mut few = Fleet::start(cluster, "few", mode, [1, 3], &tenth);
+        few.print_cost("3 nodes", rounds);
+        std::thread::sleep(Duration::from_secs(2));
+        let before = few.reconciles();
+        crowd(few.scene());
+        let (reconciles, start_up) = (few.reconciles() - before, few.restart());
+        few.roll();
+        few.print_cost("3 nodes beside 10,000 objects", rounds);
+        notes.push(format!(
+            "`{}`: 10,000 unrelated objects and a heartbeat from every node cost {reconciles} reconciles. \
+             Beside them, the controller is ready in {start_up:.0} ms.",
+            mode.name()
+        ));
+        drop(few);
+        let hundred = cluster.nodes.len().min(100);
+        let mut many = Fleet::start(cluster, "many", mode, [1, hundred], &tenth);
+        many.print_cost(&format!("{hundred} nodes"), rounds.min(5));
     }
-    let crowded = scene("crowded");
-    let (controller, sets, address) = start(crowded, 1, &few);
-    let reconciles = || {
-        http_get(&address, "/metrics")
-            .unwrap()
-            .lines()
-            .find_map(|line| line.strip_prefix("staticpod_reconciles_total ")?.parse::<u64>().ok())
-            .unwrap()
-    };
-    std::thread::sleep(Duration::from_secs(2));
-    let before = reconciles();
-    crowd(crowded);
-    notes.push(format!(
-        "10,000 unrelated objects and a heartbeat from every node cost {} reconciles.",
-        reconciles() - before
-    ));
-    drop(controller);
-    let restarted = crowded.controller();
-    roll("3 nodes beside 10,000 objects, start-up included", &sets, &restarted, 2);
-    roll("The same, once it has started", &sets, &restarted, 3);
+    let mut all = Fleet::start(cluster, "all", Mode::Run, [1, cluster.nodes.len()], &tenth);
+    all.print_cost(&format!("{} nodes", all.nodes), rounds.min(3));
+    notes.push(upkeep::commands(all));
+    Fleet::start(cluster, "sets", Mode::Run, [50, 3], &tenth).print_cost("50 sets of 3 nodes", rounds.min(5));
     println!("\n{}", notes.join("\n"));
+    print_steps(cluster, library_go, rounds);
+}
+
+/// One node at a time, as library-go goes.
+fn print_steps(cluster: &'static Cluster, library_go: Option<&'static Path>, rounds: i32) {
+    if let Some(program) = library_go {
+        std::os::unix::fs::symlink(program, cluster.dir.join("bin/library-go")).unwrap();
+    }
+    header(&["One node's step", "Among 3, ms", "Requests", "Among 100, ms", "Requests"]);
+    for mode in Mode::all(library_go) {
+        let among = |nodes: usize| {
+            let mut fleet = Fleet::start(cluster, "steps", mode, [1, nodes.min(cluster.nodes.len())], &json!({}));
+            let steps = match mode {
+                Mode::LibraryGo(_) => fleet.steps(3),
+                _ if nodes == 3 => (0..rounds).flat_map(|_| fleet.steps(3)).collect(),
+                _ => fleet.steps(fleet.nodes),
+            };
+            [0, 1].map(|figure| steps.iter().map(|step| step[figure]).collect::<Samples>())
+        };
+        row(mode.name(), &Vec::from_iter([among(3), among(100)].as_flattened()), None);
+    }
 }
 
 fn crowd(scene: &Scene) {
     let api = &scene.kube.0;
     let create = |index: usize| async move {
-        let metadata = json!({ "name": format!("unrelated-{index}") });
-        let (plural, object) = match index % 3 {
-            0 => (
-                "pods",
-                json!({ "metadata": metadata, "spec": { "nodeName": "node-0", "containers": [{ "name": "a", "image": "a" }] } }),
-            ),
-            1 => ("configmaps", json!({ "metadata": metadata, "data": { "key": "x".repeat(2000) } })),
-            _ => ("secrets", json!({ "metadata": metadata, "stringData": { "key": "x".repeat(2000) } })),
-        };
+        let pod = json!({ "nodeName": "node-0", "containers": [{ "name": "a", "image": "a" }] });
+        let data = json!({ "key": "x".repeat(2000) });
+        let (plural, field, content) =
+            [("pods", "spec", &pod), ("configmaps", "data", &data), ("secrets", "stringData", &data)][index % 3];
+        let object = json!({ "metadata": { "name": format!("unrelated-{index}") }, field: content });
         api.create::<Value>(&scene.path(plural), &object).await.unwrap();
     };
     RUNTIME.block_on(futures::stream::iter(0..10_000).for_each_concurrent(8, create));
-    let heartbeat = json!({ "status": { "conditions": [{ "type": "Ready", "status": "True", "lastHeartbeatTime": "2030-01-01T00:00:00Z" }] } });
-    scene
-        .cluster
-        .nodes
-        .iter()
-        .for_each(|node| drop(scene.kube.merge(&format!("/api/v1/nodes/{node}/status"), &heartbeat)));
-}
-
-fn many_revisions(web: &Web, controller: &Process) -> String {
-    let sizes = |through: std::ops::RangeInclusive<i32>| {
-        for revision in through {
-            web.publish(&revision.to_string());
-            await_revision(web, revision);
-        }
-        std::thread::sleep(Duration::from_secs(3));
-        let objects = web.scene.names("configmaps").len() + web.scene.names("pods").len();
-        let files = shell(&format!("find {} | wc -l", web.folder(0).display()));
-        format!(
-            "{:.1} MiB, {objects} API objects and {} paths on the node",
-            memory(controller.id(), "VmRSS").unwrap(),
-            files.trim()
-        )
-    };
-    format!("After 20 revisions: {}. After 500: {}.", sizes(2..=20), sizes(21..=500))
-}
-
-fn commands(web: &Web, count: usize) -> String {
-    let scene = web.scene;
-    let start_up = milliseconds(|| {
-        let address = format!("127.0.0.1:{}", free_port());
-        let _controller = scene.spawn(scene.controller_command(&scene.kubeconfig).args(["--listen", &address]));
-        e2e::wait_until("the controller", || http_get(&address, "/readyz").is_some());
-    });
-    let time = |verb: &str| {
-        let target = if verb == "adopt" { web.manifest(0).display().to_string() } else { web.name.clone() };
-        let once = |_| {
-            measure(scene.cluster.command("kubectl-staticpod").args(verb.split(' ')).args([
-                &target,
-                "-n",
-                &scene.namespace,
-            ]))
-            .0
-        };
-        format!("{verb} {:.0}", (0..5).map(once).collect::<Samples>().median())
-    };
-    let times =
-        ["status", "history", "diff", "adopt", "pause", "undo --to-revision=1", "restart", "retry", "resume"].map(time);
-    format!(
-        "With {count} nodes the controller is ready in {start_up:.0} ms, and the plugin takes, in ms: {}.",
-        times.join(", ")
-    )
+    let ready = json!({ "type": "Ready", "status": "True", "lastHeartbeatTime": chrono::Utc::now() });
+    for node in &scene.cluster.nodes {
+        scene.kube.merge(&format!("/api/v1/nodes/{node}/status"), &json!({ "status": { "conditions": [&ready] } }));
+    }
 }
