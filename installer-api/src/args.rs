@@ -1,6 +1,6 @@
 //! The arguments of `installer-cli installer`: library-go's, and two more for sets.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::Revision;
@@ -9,9 +9,14 @@ use crate::names::{self, Names};
 use crate::order::{ORDER_VARIABLE, Order};
 use crate::text::positive_duration;
 
-/// Reads a path that may be empty, as Go's flags allow. Empty means that none was given.
+/// Reads a path that may be empty, as Go's flags allow.
 pub fn any_path(text: &str) -> Result<PathBuf, String> {
     Ok(text.into())
+}
+
+/// The path of a flag that [`any_path`] read, unless it is empty.
+pub fn given(path: Option<&Path>) -> Option<&Path> {
+    path.filter(|path| !path.as_os_str().is_empty())
 }
 
 fn list_item(name: &str) -> Result<String, String> {

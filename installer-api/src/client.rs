@@ -69,7 +69,7 @@ pub struct ConnectError(#[from] BoxError);
 /// Reads `kubeconfig`, or else `$KUBECONFIG`, `~/.kube/config` or the pod's service account.
 pub async fn config(kubeconfig: Option<&Path>) -> Result<kube::Config, ConnectError> {
     let load = async {
-        Ok::<_, BoxError>(match kubeconfig.filter(|path| !path.as_os_str().is_empty()) {
+        Ok::<_, BoxError>(match crate::args::given(kubeconfig) {
             Some(path) => {
                 kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
                     .await?

@@ -60,11 +60,16 @@ impl Input {
         Self { optional: true, ..self }
     }
 
+    /// Whether both name one object, optional or not.
+    pub fn is_same_object(&self, other: &Self) -> bool {
+        (self.kind, &self.name) == (other.kind, &other.name)
+    }
+
     /// Each object once, in order. One that is listed as both is required.
     pub fn distinct(inputs: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut inputs: Vec<Self> = inputs.into_iter().collect();
         inputs.sort();
-        inputs.dedup_by(|later, first| (later.kind, &later.name) == (first.kind, &first.name));
+        inputs.dedup_by(|later, first| later.is_same_object(first));
         inputs
     }
 }

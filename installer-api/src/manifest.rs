@@ -14,9 +14,9 @@ use crate::text::{one_line, short_hash};
 /// The most that a manifest may hold. The kubelet reads no more.
 pub const MAX_BYTES: usize = 10 << 20;
 /// How deeply YAML may nest. JSON may nest twice as deep.
-pub const MAX_DEPTH: usize = 64;
+const MAX_DEPTH: usize = 64;
 /// How many values YAML may hold, counting those that aliases stand for.
-pub const MAX_VALUES: usize = 250_000;
+const MAX_VALUES: usize = 250_000;
 
 /// Why a manifest cannot be run. No message quotes a value, which may be private.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -109,6 +109,12 @@ impl Names {
         Some((revision, attempt))
     }
 
+    /// Whether a pod's name begins as those of this static pod's installers and uninstallers do.
+    pub fn is_worker(&self, pod: &str) -> bool {
+        pod.strip_prefix(&self.prefix)
+            .is_some_and(|rest| rest.starts_with("installer-") || rest.starts_with("uninstaller-"))
+    }
+
     /// A pod called `stem` on `node`. A name that would be too long ends in a hash of the node's.
     pub fn pod_on_node(&self, stem: &str, node: &str) -> String {
         let name = format!("{}{stem}-{node}", self.prefix);
@@ -134,6 +140,16 @@ pub fn is_mark(key: &str) -> bool {
 /// The name of the static pod that watches `pod` start.
 pub fn monitor(pod: &str) -> String {
     format!("{pod}-startup-monitor")
+}
+
+/// The file name of that monitor's manifest, which is also its key in the pod's ConfigMap.
+pub fn monitor_manifest(pod: &str) -> String {
+    format!("{}-pod.yaml", monitor(pod))
+}
+
+/// Whether `name` is that of the mirror of the static pod `pod` on `node`.
+pub fn is_mirror(name: &str, pod: &str, node: &str) -> bool {
+    name.strip_prefix(pod).and_then(|rest| rest.strip_prefix('-')) == Some(node)
 }
 
 /// Reads a number only as it would be written: no sign and no leading zero.

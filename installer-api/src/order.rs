@@ -107,7 +107,7 @@ impl Order {
     }
 
     /// Reads the variable's value.
-    pub fn decode(text: &str) -> Result<Self, String> {
+    pub(crate) fn decode(text: &str) -> Result<Self, String> {
         serde_json::from_str(text).map_err(|error| format!("{error}; run the same release as controller and installer"))
     }
 }

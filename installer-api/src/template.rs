@@ -13,7 +13,7 @@ use crate::manifest::{Manifest, ManifestError, items};
 use crate::names;
 
 /// The most ConfigMaps and Secrets that one template may mount.
-pub const MAX_INPUTS: usize = 1000;
+const MAX_INPUTS: usize = 1000;
 
 /// A volume that is filled from an input.
 #[derive(Clone, Debug, PartialEq, Eq)]

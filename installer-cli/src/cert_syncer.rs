@@ -15,9 +15,9 @@ use installer_api::{names, watch};
 use kube::runtime::watcher;
 use tokio::time::Instant;
 
-use crate::certs::{self, StagedCerts};
+use crate::certs::{self, Changes};
 use crate::disk::{self, Result};
-use crate::install::fetch;
+use crate::fetch;
 use crate::tree::Tree;
 
 #[derive(clap::Args)]
@@ -141,9 +141,9 @@ impl Args {
                 content => wanted.push((input, content.as_ref().map(|content| files(input, content)).transpose()?)),
             }
         }
-        let outdated = certs::outdated(&self.destination_dir, wanted)?;
-        StagedCerts::new(&self.destination_dir, &outdated)?.publish()?;
-        events.extend(outdated.iter().map(|(input, tree)| match tree {
+        let changes = Changes::to(&self.destination_dir, wanted)?;
+        changes.stage()?.publish()?;
+        events.extend(changes.outdated.iter().map(|(input, tree)| match tree {
             Some(_) => Event::normal("CertificateUpdated", format!("wrote {input}")),
             None => Event {
                 warning: input.kind == Kind::Secret,

@@ -17,23 +17,41 @@ pub fn folder_of(input: &Input) -> PathBuf {
     Path::new(input.kind.plural()).join(&input.name)
 }
 
-/// The objects whose folders differ from what they should hold. `None` is an object that is gone.
-pub fn outdated<'a, 'b>(
-    dir: &Path,
-    wanted: Vec<(&'a Input, Option<Tree<'b>>)>,
-) -> Result<Vec<(&'a Input, Option<Tree<'b>>)>> {
-    let mut outdated = Vec::new();
-    for (input, tree) in wanted {
-        let path = dir.join(folder_of(input));
-        let is_current = match &tree {
-            Some(tree) => tree.is_at(&path, |_| false)?,
-            None => std::fs::symlink_metadata(&path).if_present("read", &path)?.is_none(),
-        };
-        if !is_current {
-            outdated.push((input, tree));
+/// The objects whose folders differ from what they should hold.
+pub struct Changes<'a> {
+    pub dir: &'a Path,
+    /// `None` is an object that is gone.
+    pub outdated: Vec<(&'a Input, Option<Tree<'a>>)>,
+}
+
+impl<'a> Changes<'a> {
+    pub fn to(dir: &'a Path, wanted: Vec<(&'a Input, Option<Tree<'a>>)>) -> Result<Self> {
+        let mut outdated = Vec::new();
+        for (input, tree) in wanted {
+            let path = dir.join(folder_of(input));
+            let is_current = match &tree {
+                Some(tree) => tree.is_at(&path, |_| false)?,
+                None => std::fs::symlink_metadata(&path).if_present("read", &path)?.is_none(),
+            };
+            if !is_current {
+                outdated.push((input, tree));
+            }
         }
+        Ok(Self { dir, outdated })
     }
-    Ok(outdated)
+
+    pub fn stage(&self) -> Result<StagedCerts> {
+        let staging = Scratch::folder(self.dir.join(".staging"))?;
+        let mut unsynced = Vec::new();
+        for (index, (_, tree)) in self.outdated.iter().enumerate() {
+            if let Some(tree) = tree {
+                unsynced.extend(tree.write(&staging.path().join(index.to_string()), 0o755)?);
+            }
+        }
+        tree::sync_all(&unsynced)?;
+        let changes = self.outdated.iter().map(|(input, tree)| (folder_of(input), tree.is_some())).collect();
+        Ok(StagedCerts { dir: self.dir.into(), staging, changes })
+    }
 }
 
 /// New folders that are durable, and not yet in place.
@@ -45,19 +63,6 @@ pub struct StagedCerts {
 }
 
 impl StagedCerts {
-    pub fn new(dir: &Path, outdated: &[(&Input, Option<Tree>)]) -> Result<Self> {
-        let staging = Scratch::folder(dir.join(".staging"))?;
-        let mut unsynced = Vec::new();
-        for (index, (_, tree)) in outdated.iter().enumerate() {
-            if let Some(tree) = tree {
-                unsynced.extend(tree.write(&staging.path().join(index.to_string()), 0o755)?);
-            }
-        }
-        tree::sync_all(&unsynced)?;
-        let changes = outdated.iter().map(|(input, tree)| (folder_of(input), tree.is_some())).collect();
-        Ok(Self { dir: dir.into(), staging, changes })
-    }
-
     /// Swaps each folder in whole, so that a key is never beside another certificate than its own.
     pub fn publish(self) -> Result<()> {
         for (index, (folder, exists)) in self.changes.iter().enumerate() {

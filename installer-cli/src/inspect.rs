@@ -1,41 +1,13 @@
 //! `inspect`: what is on this node, with no API server.
 
-use std::path::PathBuf;
-
 use installer_api::manifest::differences;
-use installer_api::names::{self, annotation};
-use installer_api::report::{Reason, Report};
+use installer_api::names::annotation;
 use installer_api::text::{one_line, some_of};
 
 use crate::disk::{self, Result};
 use crate::live::{Author, Live};
+use crate::place::Place;
 use crate::site::{Site, read_manifest};
-
-#[derive(clap::Args)]
-pub struct Place {
-    /// Where revisions are kept
-    #[arg(long, default_value = names::RESOURCE_DIR, value_name = "DIR")]
-    resource_dir: PathBuf,
-    /// The kubelet's manifest folder
-    #[arg(long, default_value = names::MANIFEST_DIR, value_name = "DIR")]
-    pod_manifest_dir: PathBuf,
-}
-
-impl Place {
-    /// The static pods called `name`, or all of them. There is at least one.
-    pub fn sites(&self, name: Option<&str>) -> Result<Vec<Site>> {
-        let mut sites = Site::discover(&self.resource_dir, &self.pod_manifest_dir)?;
-        sites.retain(|site| name.is_none_or(|name| [site.title(), site.pod_name(), &site.stem].contains(&name)));
-        if sites.is_empty() {
-            let (what, dir) = (name.unwrap_or("any static pod"), self.resource_dir.display());
-            return Err(Report::new(
-                Reason::InstallerFailed,
-                format!("{dir} holds no revision of {what}; check --resource-dir"),
-            ));
-        }
-        Ok(sites)
-    }
-}
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -106,9 +106,8 @@ pub struct UninstallArgs {
 impl UninstallArgs {
     /// Manifests that the set did not write stay, and so do the copies of those that it replaced.
     pub async fn run(self) -> Result<String> {
-        let stem = format!("{}-pod", self.set);
-        let mut site = Site::new(&self.resource_dir, &self.pod_manifest_dir, &stem, self.manifest_name.as_deref())?;
-        site.owner = Some(format!("{}/{}", self.namespace, self.set));
+        let site = Site::of_pod(&self.resource_dir, &self.pod_manifest_dir, &self.set, self.manifest_name.as_deref())?
+            .owned_by(&self.namespace, &self.set);
         let _lock = site.lock().await?;
         let live = Live::read(&site)?;
         let switch = Switch::to(Vec::new(), &live).stage(&site, &live, "")?;

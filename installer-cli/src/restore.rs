@@ -9,8 +9,8 @@ use installer_api::report::{Reason, Report};
 use installer_api::set::OnFailure;
 
 use crate::disk::{self, Result};
-use crate::inspect::Place;
 use crate::live::{Author, Live, Switch};
+use crate::place::Place;
 use crate::site::{Site, read_manifest};
 
 /// Why a revision is being undone.

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use installer_api::Revision;
+use installer_api::args::given;
 use installer_api::manifest::{Manifest, lenient_documents};
 use installer_api::names::{self, annotation};
 use installer_api::text::short_hash;
@@ -40,28 +41,13 @@ impl Site {
         })
     }
 
-    /// Every static pod that has revisions below `resource_dir`.
-    pub fn discover(resource_dir: &Path, manifest_dir: &Path) -> Result<Vec<Self>> {
-        let mut sites: Vec<Self> = Vec::new();
-        for (name, _) in disk::list(resource_dir)?.into_iter().filter(|(_, kind)| kind.is_dir()) {
-            if let Some((namespace, set)) = name.split_once('_') {
-                let mut site = Self::new(&resource_dir.join(&name), manifest_dir, &format!("{set}-pod"), None)?;
-                site.owner = Some(format!("{namespace}/{set}"));
-                if let Some(recorded) = disk::read(&site.record())? {
-                    let recorded = names::manifest_name(&String::from_utf8_lossy(&recorded));
-                    site.manifest_name = recorded.unwrap_or(site.manifest_name);
-                }
-                if !site.folders()?.is_empty() {
-                    sites.push(site);
-                }
-            } else if let Some((stem, number)) = name.rsplit_once('-')
-                && names::number(number).is_some()
-                && !sites.iter().any(|site| site.owner.is_none() && site.stem == stem)
-            {
-                sites.push(Self::new(resource_dir, manifest_dir, stem, None)?);
-            }
-        }
-        Ok(sites)
+    /// The same, for the static pod called `pod`.
+    pub fn of_pod(resource_dir: &Path, manifest_dir: &Path, pod: &str, manifest_name: Option<&str>) -> Result<Self> {
+        Self::new(resource_dir, manifest_dir, &format!("{pod}-pod"), manifest_name)
+    }
+
+    pub fn owned_by(self, namespace: &str, set: &str) -> Self {
+        Self { owner: Some(format!("{namespace}/{set}")), ..self }
     }
 
     /// The static pod's name, by library-go's convention.
@@ -77,6 +63,15 @@ impl Site {
     /// Every writer of the pod's manifests or revision folders takes this first.
     pub async fn lock(&self) -> Result<Lock> {
         Lock::take(&self.dot_file("lock")).await
+    }
+
+    /// That lock, and then the file that library-go's programs share, if a flag names one.
+    pub async fn lock_with(&self, shared: Option<&Path>) -> Result<Vec<Lock>> {
+        let mut locks = vec![self.lock().await?];
+        if let Some(path) = given(shared) {
+            locks.push(Lock::take(path).await?);
+        }
+        Ok(locks)
     }
 
     pub fn staging(&self) -> Result<Scratch> {
@@ -110,7 +105,7 @@ impl Site {
     }
 
     pub fn monitor_name(&self) -> String {
-        format!("{}-pod.yaml", names::monitor(self.pod_name()))
+        names::monitor_manifest(self.pod_name())
     }
 
     pub fn stage(&self, path: &Path, bytes: &[u8]) -> Result<Staged> {
@@ -122,7 +117,7 @@ impl Site {
     }
 
     /// Reads `<stem>-<N>` or, for a set, `<stem>-<N>-<hash>`. Anything else is not ours.
-    pub fn parse_folder(&self, name: &str) -> Option<Folder> {
+    fn parse_folder(&self, name: &str) -> Option<Folder> {
         let rest = name.strip_prefix(&self.stem)?.strip_prefix('-')?;
         let is_hash = |hash: &str| hash.len() == 16 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
         let number = rest

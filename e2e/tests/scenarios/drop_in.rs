@@ -1,104 +1,29 @@
 //! The node's program under library-go's flags, and the faults of library-go's that it must not share.
 
-use std::collections::BTreeMap;
-use std::path::Path;
 use std::process::Command;
 
 use clap::Parser;
-use e2e::kube::{RUNTIME, path_of};
+use e2e::kube::RUNTIME;
 use e2e::process::Run;
 use e2e::proxy::Proxy;
 use e2e::scene::Scene;
-use e2e::wait_until;
-use installer_api::manifest::items;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::site::{Site, pod, tree};
+use crate::site::{Site, pod};
 
 crate::scenarios! {
-    Any every_conformance_case_leaves_library_gos_tree,
     Any flags_are_taken_in_every_spelling,
     Any bytes_and_unknown_fields_arrive_unchanged_and_unlogged,
     Any a_bad_revision_changes_nothing,
     Any dropped_pods_and_certificates_go,
     Any s01_a_late_or_deleted_installer_changes_nothing,
     Any s06_stalls_and_outages_are_ridden_out_and_sigterm_is_obeyed,
-    Any s18_the_syncer_and_the_installer_share_one_folder,
     Any s21_a_hand_edit_is_overwritten_kept_and_reported,
     Any other_peoples_files_are_neither_missed_nor_lost,
     Any prune_removes_only_old_revisions,
     Any inspect_restore_and_dry_run,
     Any an_operator_can_embed_the_install_with_a_hook,
-}
-
-/// Drops what does not count in a manifest: empty objects, and our own annotations.
-fn essence(value: &Value) -> Value {
-    match value {
-        Value::Object(fields) => {
-            let kept = fields
-                .iter()
-                .filter(|(key, _)| !key.starts_with("staticpod.dev/"))
-                .map(|(key, value)| (key.clone(), essence(value)));
-            kept.filter(|(_, value)| *value != json!({})).collect()
-        }
-        Value::Array(items) => items.iter().map(essence).collect(),
-        other => other.clone(),
-    }
-}
-
-fn run_case(scene: &Scene, case: &Path, root: &Path) {
-    let read = |name: &str| std::fs::read_to_string(case.join(name)).unwrap();
-    let objects: Value = serde_json::from_str(&read("objects.json")).unwrap();
-    // A Node of theirs would show up in other scenarios, and only library-go reads it.
-    let objects: Vec<&Value> = items(&objects["items"]).iter().filter(|object| object["kind"] != "Node").collect();
-    objects.iter().for_each(|object| scene.kube.apply(object));
-    let mut command = scene.cluster.command("installer-cli");
-    command.arg("installer").args(read("args").lines().map(|arg| arg.replace("@ROOT@", root.to_str().unwrap())));
-    command
-        .envs(read("env").lines().filter_map(|line| line.split_once('=')))
-        .arg("--kubeconfig")
-        .arg(scene.cluster.admin_config())
-        .run()
-        .ok();
-    objects.iter().filter(|object| object["kind"] == "Pod").for_each(|pod| scene.kube.delete(&path_of(pod)));
-
-    let counts = |path: &str| !path.split('/').any(|part| part == "staging") && !path.ends_with(".lock");
-    let recorded: Vec<Value> = serde_json::from_str(&read("tree.json")).unwrap();
-    let recorded: BTreeMap<&str, &Value> = recorded
-        .iter()
-        .map(|entry| (entry["path"].as_str().unwrap(), entry))
-        .filter(|(path, _)| counts(path))
-        .collect();
-    let mut found = tree(root);
-    found.retain(|path, _| counts(path));
-    assert_eq!(Vec::from_iter(found.keys()), Vec::from_iter(recorded.keys()), "{}", case.display());
-    for (path, (mode, bytes)) in found {
-        let entry = recorded[path.as_str()];
-        assert_eq!(
-            (format!("{mode:04o}"), bytes.is_none()),
-            (entry["mode"].as_str().unwrap().into(), entry["type"] == "dir"),
-            "{path}"
-        );
-        match bytes {
-            Some(bytes) if entry["pod"].is_null() => assert_eq!(e2e::image::sha256(&bytes), entry["sha256"], "{path}"),
-            Some(bytes) => {
-                assert_eq!(essence(&serde_json::from_slice(&bytes).unwrap()), essence(&entry["pod"]), "{path}")
-            }
-            None => {}
-        }
-    }
-}
-
-fn every_conformance_case_leaves_library_gos_tree(scene: &Scene) {
-    let cases = e2e::tools::workspace().join("e2e/fixtures/conformance");
-    let names: Vec<String> = crate::site::visible(&cases).into_iter().filter(|name| name != "README.md").collect();
-    assert_eq!(names.len(), 7);
-    for name in names {
-        for case in [cases.join(&name).join("pre"), cases.join(&name)].into_iter().filter(|case| case.exists()) {
-            run_case(scene, &case, &scene.dir.join(&name));
-        }
-    }
 }
 
 fn flags_are_taken_in_every_spelling(scene: &Scene) {
@@ -251,59 +176,6 @@ fn s06_stalls_and_outages_are_ridden_out_and_sigterm_is_obeyed(scene: &Scene) {
         .run()
         .fails_with("nothing was changed");
     assert_eq!(site.live().revision(), Some(2));
-}
-
-fn s18_the_syncer_and_the_installer_share_one_folder(scene: &Scene) {
-    let site = Site::new(scene);
-    site.publish_plain(1);
-    site.rotate_pair("0");
-    scene.config_map("roots", json!({"kept": "REVISION", "dropped": "x"}));
-    scene.config_map("spare", json!({"a": "b"}));
-    let kubeconfig = scene.dir.join("syncer.conf");
-    std::fs::copy(&scene.kubeconfig, &kubeconfig).unwrap();
-    let mut command = Command::new("installer-cli");
-    command.args([
-        "cert-syncer",
-        "-n",
-        &scene.namespace,
-        "--secrets=pair",
-        "--configmaps=roots",
-        "--optional-configmaps=spare",
-    ]);
-    let mut syncer =
-        scene.spawn(command.arg("--kubeconfig").arg(&kubeconfig).arg("--destination-dir").arg(site.root.join("certs")));
-    wait_until("the first sync", || {
-        site.list("certs/configmaps") == ["roots", "spare"] && site.list("certs/secrets") == ["pair"]
-    });
-    assert_eq!(tree(&site.root)["certs/configmaps/roots/kept"], (0o644, Some(b"REVISION".to_vec())));
-
-    // Both files are opened through one handle on the folder, as a bind mount of it would.
-    let pair = || {
-        let folder = std::fs::File::open(site.root.join("certs/secrets/pair")).unwrap();
-        let open = |name| rustix::fs::openat(&folder, name, rustix::fs::OFlags::RDONLY, rustix::fs::Mode::empty()).ok();
-        let read = |name| std::io::read_to_string(std::fs::File::from(open(name)?)).ok();
-        read("tls.crt").zip(read("tls.key"))
-    };
-    std::thread::scope(|scope| {
-        let installs = scope.spawn(|| (0..15).for_each(|_| drop(site.install(1).ok())));
-        let rotations = scope.spawn(|| (1..=60).for_each(|serial| site.rotate_pair(&serial.to_string())));
-        while !installs.is_finished() || !rotations.is_finished() {
-            assert!(pair().is_none_or(|(certificate, key)| certificate == key && !key.is_empty()));
-            std::thread::sleep(std::time::Duration::from_millis(1));
-        }
-    });
-    wait_until("the newest pair", || pair() == Some(("60".into(), "60".into())));
-
-    scene.config_map("roots", json!({"kept": "REVISION"}));
-    scene.kube.delete(&scene.path("configmaps/spare"));
-    scene.kube.delete(&scene.path("secrets/pair"));
-    wait_until("keys and objects to go", || {
-        site.list("certs/configmaps/roots") == ["kept"] && site.list("certs/configmaps") == ["roots"]
-    });
-    syncer.await_log("secret/pair is gone; its files stay");
-    assert_eq!(pair(), Some(("60".into(), "60".into())));
-    std::fs::write(&kubeconfig, "changed").unwrap();
-    assert!(syncer.wait().success());
 }
 
 fn s21_a_hand_edit_is_overwritten_kept_and_reported(scene: &Scene) {

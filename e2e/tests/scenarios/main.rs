@@ -1,6 +1,8 @@
 //! Scenarios on a real cluster, each in a namespace of its own. S-numbers are in `docs/guarantees.md`.
 
 mod availability;
+mod cert_syncer;
+mod conformance;
 mod crashes;
 mod deploy;
 mod drop_in;
@@ -93,6 +95,8 @@ fn main() {
         files::all,
         deploy::all,
         drop_in::all,
+        conformance::all,
+        cert_syncer::all,
     ];
     let mut scenarios: Vec<Scenario> = modules.into_iter().flat_map(|all| all()).collect();
     if let Ok(name) = std::env::var("E2E_ALONE") {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use installer_api::args::InstallArgs;
-use installer_api::input::{Content, Input, Kind};
+use installer_api::input::{Content, Kind};
 use installer_api::manifest::{Manifest, ManifestError};
 use installer_api::names::{self, POD_KEY, annotation};
 use installer_api::report::{Reason, Report};
@@ -14,10 +14,9 @@ use installer_api::text::short_hash;
 
 use crate::certs::folder_of;
 use crate::disk::Result;
+use crate::fetch::Fetched;
 use crate::site::Site;
 use crate::tree::Tree;
-
-pub type Fetched = [(Input, Option<Content>)];
 
 /// One revision, as it will be on the node.
 pub struct Bundle<'a> {
@@ -106,8 +105,8 @@ impl<'a> Bundle<'a> {
         files.group = pod.spec()["securityContext"]["fsGroup"].as_u64().and_then(|group| group.try_into().ok());
         let readable = if files.group.is_some() { 0o440 } else { 0 };
         for volume in &volumes {
-            let is_source = |input: &Input| (input.kind, &input.name) == (volume.input.kind, &volume.input.name);
-            let content = inputs.iter().find(|(input, _)| is_source(input)).and_then(|(_, content)| content.as_ref());
+            let source = inputs.iter().find(|(input, _)| input.is_same_object(&volume.input));
+            let content = source.and_then(|(_, content)| content.as_ref());
             let folder = Path::new("volumes").join(&volume.name);
             files.add_folder(&folder);
             for (path, (bytes, mode)) in volume.files(content).map_err(&invalid)? {

@@ -1,12 +1,12 @@
 //! The install protocol. `docs/node.md` gives its steps and why each is there.
 
 mod bundle;
+mod certs;
 mod commit;
-pub mod fetch;
+mod preview;
 mod takeover;
 mod wanted;
 
-use std::path::Path;
 use std::time::Duration;
 
 use installer_api::args::InstallArgs;
@@ -20,13 +20,14 @@ use installer_api::report::{Reason, Report};
 use installer_api::template;
 use serde_json::Value;
 
-use self::bundle::{Bundle, Fetched};
+use self::bundle::Bundle;
+use self::certs::Certs;
 use self::commit::StagedInstall;
-use crate::certs::{self, StagedCerts};
+use crate::certs::Changes;
 use crate::disk::{Lock, Result};
+use crate::fetch::{self, Fetched};
 use crate::live::{Live, Switch};
 use crate::site::Site;
-use crate::tree::Tree;
 use crate::{monitor, prune, restore};
 
 type EditPod = Box<dyn Fn(&mut Value) -> std::result::Result<(), String> + Send + Sync>;
@@ -93,7 +94,9 @@ impl Installer {
     async fn work(&self, api: &Api, own_uid: Option<&str>, events: &mut Vec<Event>) -> Result<String> {
         let args = &self.args;
         let mut site = Site::new(&args.resource_dir, &args.pod_manifest_dir, &args.pod, args.manifest_name.as_deref())?;
-        site.owner = args.set.as_ref().map(|set| format!("{}/{set}", args.namespace));
+        if let Some(set) = &args.set {
+            site = site.owned_by(&args.namespace, set);
+        }
         let order = args.order.as_ref();
         if let Some(order @ Order { task: Task::Restore(cause), .. }) = order {
             let _locks = self.lock(&site).await?;
@@ -106,8 +109,8 @@ impl Installer {
         let mut bundle = self.bundle(&site, &pod, &inputs)?;
 
         let _locks = self.lock(&site).await?;
-        let (cert_lock, cert_inputs) = self.fetch_certs(api).await?;
-        let outdated_certs = self.outdated_certs(&cert_inputs)?;
+        let certs = Certs::read(api, args).await?;
+        let cert_changes = certs.as_ref().map(|certs| certs.changes(args)).transpose()?;
         if let Some(order) = order {
             bundle.extras.extend(monitor::manifest(&site, args, order, api.address())?);
         }
@@ -121,14 +124,13 @@ impl Installer {
         let takeover = takeover::decide(&site, main, &bundle.main.full_name(), installed_before, order)?;
         if args.dry_run {
             wanted::confirm(api, args, own_uid).await?;
-            return self.describe(&site, &bundle, &switch, &live, &outdated_certs);
+            return preview::describe(&site, &bundle, &switch, &live, cert_changes.as_ref());
         }
 
         let stamp = order.map(|order| order.id.to_string()).or(own_uid.map(str::to_owned));
         let stamp = stamp.unwrap_or_else(|| format!("by-hand-{}", chrono::Utc::now().timestamp_millis()));
-        let certs = self.cert_dir().filter(|_| cert_lock.is_some());
-        let certs = certs.map(|dir| StagedCerts::new(dir, &outdated_certs)).transpose()?;
-        let staged = StagedInstall::new(&site, &bundle, switch, &live, certs, &stamp)?;
+        let staged_certs = cert_changes.as_ref().map(Changes::stage).transpose()?;
+        let staged = StagedInstall::new(&site, &bundle, switch, &live, staged_certs, &stamp)?;
         wanted::confirm(api, args, own_uid).await?;
         // The same install, run again, restarts nothing: the sockets by now are the new pod's.
         let is_repeat = live.main(&site).is_some_and(|pod| pod.annotation(annotation::INSTALL) == Some(&stamp));
@@ -151,7 +153,7 @@ impl Installer {
     }
 
     /// The pod's ConfigMap, and the inputs that the flags or its volumes name.
-    async fn fetch(&self, api: &Api) -> Result<(Content, Vec<(Input, Option<Content>)>)> {
+    async fn fetch(&self, api: &Api) -> Result<(Content, Fetched)> {
         let args = &self.args;
         let (source, listed) = (Input::config_map(&args.pod), args.inputs.inputs());
         let wanted = Input::distinct(listed.iter().cloned().chain([source.clone()]));
@@ -168,7 +170,7 @@ impl Installer {
             fetched =
                 fetch::all(api, &args.namespace, &template::inputs(&volumes), |name| names.copy(name, args.revision))
                     .await?;
-        } else if !listed.iter().any(|input| (input.kind, &input.name) == (source.kind, &source.name)) {
+        } else if !listed.iter().any(|input| input.is_same_object(&source)) {
             fetched.retain(|(input, _)| *input != source);
         }
         Ok((pod, fetched))
@@ -190,90 +192,11 @@ impl Installer {
         Ok(bundle)
     }
 
+    /// A dry run takes no lock, since that would make a file.
     async fn lock(&self, site: &Site) -> Result<Vec<Lock>> {
-        let mut locks = Vec::new();
-        if !self.args.dry_run {
-            locks.push(site.lock().await?);
-            if let Some(path) = given(&self.args.pod_manifests_lock_file) {
-                locks.push(Lock::take(path).await?);
-            }
+        if self.args.dry_run {
+            return Ok(Vec::new());
         }
-        Ok(locks)
+        site.lock_with(self.args.pod_manifests_lock_file.as_deref()).await
     }
-
-    fn cert_dir(&self) -> Option<&Path> {
-        given(&self.args.cert_dir)
-    }
-
-    async fn fetch_certs(&self, api: &Api) -> Result<(Option<Lock>, Vec<(Input, Option<Content>)>)> {
-        let inputs = self.args.certs.inputs();
-        let read = || fetch::all(api, &self.args.namespace, &inputs, str::to_owned);
-        let dir = match self.cert_dir() {
-            _ if inputs.is_empty() => return Ok((None, Vec::new())),
-            None => {
-                return Err(Report::new(Reason::InstallerFailed, "certificates are listed, so --cert-dir is needed"));
-            }
-            Some(_) if self.args.dry_run => return Ok((None, read().await?)),
-            Some(dir) => dir,
-        };
-        // Taking the lock makes the folder, and library-go makes none when it has nothing to write.
-        let may_stay_absent = !dir.exists() && inputs.iter().all(|input| input.optional);
-        if may_stay_absent && read().await?.iter().all(|(_, content)| content.is_none()) {
-            return Ok((None, Vec::new()));
-        }
-        Ok((Some(certs::lock(dir).await?), read().await?))
-    }
-
-    fn outdated_certs<'a>(&self, fetched: &'a Fetched) -> Result<Vec<(&'a Input, Option<Tree<'a>>)>> {
-        let mut wanted = Vec::new();
-        for (input, content) in fetched {
-            let files = content.as_ref().map(|content| {
-                let mut tree = Tree::default();
-                bundle::add_object(&mut tree, "".as_ref(), &self.args, input.kind, content).map(|()| tree)
-            });
-            wanted.push((input, files.transpose()?));
-        }
-        self.cert_dir().map_or(Ok(Vec::new()), |dir| certs::outdated(dir, wanted))
-    }
-
-    /// Names what would change. It shows no content, which may be secret.
-    fn describe(
-        &self,
-        site: &Site,
-        bundle: &Bundle,
-        switch: &Switch,
-        live: &Live,
-        certs: &[(&Input, Option<Tree>)],
-    ) -> Result<String> {
-        let mut text = String::new();
-        let mut line =
-            |mark: char, path: &Path| text += &format!("{mark} {}\n", path.display().to_string().escape_debug());
-        let running =
-            live.main(site).and_then(|pod| site.folder_of(pod)).map_or(bundle.folder.clone(), |folder| folder.name);
-        for (mark, path) in bundle.files.changes(&site.resource_dir.join(running), commit::is_beside_inputs)? {
-            line(mark, &site.resource_dir.join(&bundle.folder).join(path));
-        }
-        for (input, tree) in certs {
-            let path = self.cert_dir().unwrap_or(Path::new("")).join(certs::folder_of(input));
-            line(
-                if tree.is_none() {
-                    '-'
-                } else if path.exists() {
-                    '~'
-                } else {
-                    '+'
-                },
-                &path,
-            );
-        }
-        for (name, _) in &switch.write {
-            line(if live.get(name).is_some() { '~' } else { '+' }, &site.manifest_dir.join(name));
-        }
-        switch.remove.iter().for_each(|name| line('-', &site.manifest_dir.join(name)));
-        Ok(text)
-    }
-}
-
-fn given(path: &Option<std::path::PathBuf>) -> Option<&Path> {
-    path.as_deref().filter(|path| !path.as_os_str().is_empty())
 }

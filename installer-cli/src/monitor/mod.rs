@@ -1,5 +1,6 @@
 //! `startup-monitor`: judges a new pod on the node itself, for pods that the API server depends on.
 
+mod pod;
 mod probing;
 
 use std::net::{IpAddr, Ipv4Addr};
@@ -7,18 +8,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use installer_api::Revision;
-use installer_api::args::{InstallArgs, any_path};
+use installer_api::args::any_path;
 use installer_api::manifest::{Manifest, items};
 use installer_api::names::{self, annotation};
-use installer_api::order::Order;
 use installer_api::probe::Probe;
 use installer_api::report::{Reason, Report};
 use installer_api::set::OnFailure;
 use installer_api::text::positive_duration;
-use serde_json::json;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use crate::disk::{self, Lock, Result};
+pub use self::pod::manifest;
+use crate::disk::{self, Result};
 use crate::restore::{self, Cause};
 use crate::site::{Site, read_manifest};
 
@@ -74,62 +74,6 @@ pub struct Args {
     owner: Option<String>,
 }
 
-/// The monitor's own manifest, if the order asks for one.
-///
-/// The monitor is an init container, so that its verdict shows in a mirror pod. The idle container
-/// keeps the pod running: the kubelet makes no mirror for a pod that ended during an API outage.
-pub fn manifest(
-    site: &Site,
-    args: &InstallArgs,
-    order: &Order,
-    api_server: &str,
-) -> Result<Option<(String, Manifest)>> {
-    let Some(monitor) = &order.monitor else { return Ok(None) };
-    let [resources, manifests] = [&site.resource_dir, &site.manifest_dir].map(|dir| dir.display().to_string());
-    let mut flags = vec![
-        format!("--revision={}", args.revision),
-        format!("--target-name={}", site.pod_name()),
-        format!("--node-name={}", args.node_name),
-        format!("--resource-dir={resources}"),
-        format!("--manifests-dir={manifests}"),
-        format!("--manifest-name={}", site.manifest_name),
-        format!("--fallback-timeout-duration={}s", monitor.timeout_seconds),
-        format!("--on-failure={:?}", order.on_failure),
-        format!("--install={}", order.id),
-        format!("--api-server={api_server}"),
-    ];
-    flags.extend(site.owner.iter().map(|owner| format!("--owner={owner}")));
-    flags.extend(monitor.address.iter().map(|address| format!("--node-address={address}")));
-    let folders =
-        [("resources", resources.as_str(), false), ("manifests", &manifests, false), ("logs", probing::POD_LOGS, true)];
-    let container = |verb: &str| {
-        json!({
-            "name": verb, "image": monitor.image, "imagePullPolicy": "IfNotPresent", "command": [crate::PROGRAM, verb],
-            "resources": { "requests": { "cpu": "1m", "memory": "8Mi" } },
-            "securityContext": installer_api::order::node_security_context(),
-        })
-    };
-    let mut judge = container("startup-monitor");
-    judge["args"] = json!(flags);
-    judge["volumeMounts"] =
-        json!(folders.map(|(name, path, read_only)| json!({ "name": name, "mountPath": path, "readOnly": read_only })));
-    let monitor = Manifest::new(json!({
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": { "name": names::monitor(site.pod_name()), "namespace": args.namespace },
-        "spec": {
-            "hostNetwork": true,
-            "priorityClassName": "system-node-critical",
-            "priority": 2_000_001_000,
-            "terminationGracePeriodSeconds": 2,
-            "initContainers": [judge],
-            "containers": [container("idle")],
-            "volumes": folders.map(|(name, path, _)| json!({ "name": name, "hostPath": { "path": path } })),
-        },
-    }));
-    Ok(Some((site.monitor_name(), monitor.map_err(|error| Report::new(Reason::InvalidManifest, error))?)))
-}
-
 /// Notes which sockets listen on `pod`'s ports before its manifest is written: no probe counts while one of them does.
 pub fn note_old_listeners(site: &Site, pod: &Manifest) -> Result<()> {
     let sockets: String = probing::listeners(&Probe::all_of(pod)).into_iter().map(|socket| socket + "\n").collect();
@@ -151,9 +95,9 @@ impl Args {
 
     /// A pod that is left as it is fails no monitor: that verdict goes in the termination message.
     pub async fn run(self, verdict: impl Fn(&Report)) -> Result<String> {
-        let stem = format!("{}-pod", self.target_name);
-        let mut site = Site::new(&self.resource_dir, &self.manifests_dir, &stem, self.manifest_name.as_deref())?;
-        site.owner.clone_from(&self.owner);
+        let site =
+            Site::of_pod(&self.resource_dir, &self.manifests_dir, &self.target_name, self.manifest_name.as_deref())?;
+        let site = Site { owner: self.owner.clone(), ..site };
         match self.judge(&site).await {
             Err(report) if report.reason == Reason::Halted => {
                 tracing::warn!("{report}");
@@ -169,7 +113,7 @@ impl Args {
 
     async fn judge(&self, site: &Site) -> Result<()> {
         let outcome = self.watch(site).await?;
-        let _locks = self.lock(site).await?;
+        let _locks = site.lock_with(self.installer_lock_file.as_deref()).await?;
         let judged = match (outcome, self.subject(site)?) {
             (Outcome::Passed, Some(pod)) => {
                 tracing::info!(revision = self.revision, "{} passed its probes", site.title());
@@ -209,7 +153,7 @@ impl Args {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut steady = None;
         // An install writes this monitor's manifest first, and holds the lock until its own is there.
-        drop(self.lock(site).await?);
+        drop(site.lock_with(self.installer_lock_file.as_deref()).await?);
         loop {
             ticks.tick().await;
             let Some(pod) = self.subject(site)? else {
@@ -289,13 +233,5 @@ impl Args {
             probing::run(probe, self.node_address).await?;
         }
         Ok(sockets)
-    }
-
-    async fn lock(&self, site: &Site) -> Result<(Lock, Option<Lock>)> {
-        let own = site.lock().await?;
-        match self.installer_lock_file.as_deref().filter(|path| !path.as_os_str().is_empty()) {
-            Some(path) => Ok((own, Some(Lock::take(path).await?))),
-            None => Ok((own, None)),
-        }
     }
 }

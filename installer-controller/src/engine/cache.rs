@@ -7,7 +7,7 @@ use std::time::Duration;
 use installer_api::Revision;
 use installer_api::client::ApiError;
 use installer_api::input::Kind;
-use installer_api::names::Names;
+use installer_api::names::{self, Names};
 use kube::core::{ObjectMeta, Selector, SelectorExt};
 use serde_json::Value;
 use tokio::sync::{Notify, watch};
@@ -26,6 +26,14 @@ pub enum Feed {
     Inputs(String, Kind),
 }
 
+impl Feed {
+    /// The watches that a static pod in `namespace` depends on.
+    pub fn for_pod_in(namespace: &str) -> [Self; 4] {
+        let inputs = |kind| Self::Inputs(namespace.into(), kind);
+        [Self::Nodes, Self::Pods(namespace.into()), inputs(Kind::ConfigMap), inputs(Kind::Secret)]
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub enum State {
     #[default]
@@ -33,6 +41,12 @@ pub enum State {
     /// It has seen everything up to this resourceVersion.
     Live(u64),
     Failed(ApiError),
+}
+
+/// The key of a resource in the cache.
+pub fn key(metadata: &ObjectMeta) -> String {
+    let name = metadata.name.as_deref().unwrap_or_default();
+    metadata.namespace.as_ref().map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
 }
 
 /// The API server's resourceVersions are numbers that rise with each write to one kind of resource.
@@ -70,7 +84,8 @@ impl Namespace {
 pub struct Interest {
     pub wake: Arc<Notify>,
     pub namespace: String,
-    pub pod_name: String,
+    /// The pod and its monitor.
+    pub static_pods: [String; 2],
     pub names: Names,
     pub selectors: Vec<Selector>,
     /// Nodes that it has an entry for, which may no longer match.
@@ -127,12 +142,8 @@ impl World {
         }
         self.wake(|interest| {
             let is_ours = match is_mirror {
-                true => [interest.pod_name.clone(), installer_api::names::monitor(&interest.pod_name)]
-                    .iter()
-                    .any(|pod| name == format!("{pod}-{node}")),
-                false => {
-                    ["installer-", "uninstaller-"].iter().any(|stem| name.starts_with(&interest.names.prefixed(stem)))
-                }
+                true => interest.static_pods.iter().any(|pod| names::is_mirror(&name, pod, &node)),
+                false => interest.names.is_worker(&name),
             };
             interest.namespace == namespace && is_ours
         });

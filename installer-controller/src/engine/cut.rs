@@ -7,19 +7,12 @@ use installer_api::client::{Api, ApiError, CONCURRENCY, core_path};
 use installer_api::input::{Content, Input, Kind};
 use installer_api::names::{self, annotation};
 use kube::core::ObjectMeta;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::wire::Written;
 use crate::plan::revisions::{Marker, as_on_a_node};
 use crate::plan::{Cut, Desired, Problem};
-
-/// The reply to a write.
-#[derive(Default, Deserialize)]
-pub struct Written {
-    #[serde(default)]
-    pub metadata: ObjectMeta,
-}
 
 impl From<ApiError> for Problem {
     fn from(error: ApiError) -> Self {

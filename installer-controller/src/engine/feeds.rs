@@ -11,15 +11,9 @@ use kube::runtime::watcher::{Config, Event};
 use serde_json::Value;
 
 use super::Resource;
-use super::cache::{Cache, Feed, State, World, version};
+use super::cache::{Cache, Feed, State, World, key, version};
 use super::wire::{self, WireNode, WirePod};
 use crate::plan::revisions::Marker;
-
-/// The key of a resource in the cache.
-pub fn key(metadata: &ObjectMeta) -> String {
-    let name = metadata.name.as_deref().unwrap_or_default();
-    metadata.namespace.as_ref().map_or_else(|| name.to_owned(), |namespace| format!("{namespace}/{name}"))
-}
 
 /// Keeps one part of the cache current, for ever. `only` limits the resources to one name.
 pub async fn run(api: Api, cache: Cache, feed: Feed, kind: ApiResource, only: Option<String>) {

@@ -156,8 +156,8 @@ type Task<Spec> = Box<dyn FnOnce(Leading<Spec>) -> BoxFuture<'static, Result<(),
 
 struct Hooks<Spec> {
     edit_installer: EditPod<Spec>,
-    before_cut: Check<Spec, ()>,
-    before_node: Check<Spec, String>,
+    before_cut: Option<Check<Spec, ()>>,
+    before_node: Option<Check<Spec, String>>,
     is_release: IsRelease<Spec>,
     conditions: EditStatus<Spec>,
     edit_event: fn(&mut Event),
@@ -178,8 +178,8 @@ impl<O: Operator> Controller<O> {
     pub fn new(operator: O, options: Options) -> Self {
         let hooks = Hooks {
             edit_installer: Box::new(|_, _| {}),
-            before_cut: Box::new(|_, _, ()| async { Ok(()) }.boxed()),
-            before_node: Box::new(|_, _, _| async { Ok(()) }.boxed()),
+            before_cut: None,
+            before_node: None,
             is_release: Box::new(|_, _| true),
             conditions: Box::new(|_, health, status, now| health.write(status, now)),
             edit_event: |_| {},
@@ -208,7 +208,7 @@ impl<O: Operator> Controller<O> {
     where
         Answer: Future<Output = Result<(), String>> + Send + 'static,
     {
-        self.hooks.before_cut = Box::new(move |api, resource, ()| check(api, resource).boxed());
+        self.hooks.before_cut = Some(Box::new(move |api, resource, ()| check(api, resource).boxed()));
         self
     }
 
@@ -221,7 +221,7 @@ impl<O: Operator> Controller<O> {
     where
         Answer: Future<Output = Result<(), String>> + Send + 'static,
     {
-        self.hooks.before_node = Box::new(move |api, resource, node| check(api, resource, node).boxed());
+        self.hooks.before_node = Some(Box::new(move |api, resource, node| check(api, resource, node).boxed()));
         self
     }
 

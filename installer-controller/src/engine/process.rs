@@ -7,7 +7,6 @@ use axum::http::{StatusCode, header};
 use axum::routing::get;
 use futures::StreamExt;
 use installer_api::client::{self, Api, CONCURRENCY, Gate};
-use installer_api::input::Kind;
 use installer_api::signal::termination;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
@@ -55,7 +54,7 @@ pub async fn run<O: Operator>(
         Some((_, namespace)) => (vec![Feed::Resources(None)], vec![namespace.clone()]),
         None => (served.iter().map(|namespace| Feed::Resources(Some(namespace.clone()))).collect(), served),
     };
-    for feed in namespaces.iter().flat_map(|namespace| feeds_of(namespace)).chain(resource_feeds) {
+    for feed in namespaces.iter().flat_map(|namespace| Feed::for_pod_in(namespace)).chain(resource_feeds) {
         if cache.lock().feeds.insert(feed.clone(), State::Listing).is_none() {
             let fill =
                 feeds::run(api.clone(), cache.clone(), feed, kind.clone(), singleton.clone().map(|(name, _)| name));
@@ -82,12 +81,6 @@ pub async fn run<O: Operator>(
     work.shutdown().await;
     election.release().await;
     outcome
-}
-
-/// The watches that a pod in `namespace` depends on.
-pub fn feeds_of(namespace: &str) -> [Feed; 4] {
-    let inputs = |kind| Feed::Inputs(namespace.into(), kind);
-    [Feed::Nodes, Feed::Pods(namespace.into()), inputs(Kind::ConfigMap), inputs(Kind::Secret)]
 }
 
 /// Counts requests and, with a fence, refuses each write made without the lease.

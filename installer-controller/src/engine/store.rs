@@ -8,7 +8,7 @@ use installer_api::client::{Api, ApiError, CONCURRENCY};
 use installer_api::input::{Content, Kind};
 
 use super::Resource;
-use super::cache::{Cache, Feed, World, version};
+use super::cache::{Cache, Feed, World, key, version};
 use crate::plan::revisions::assess;
 use crate::plan::{Desired, Revisions};
 
@@ -90,7 +90,7 @@ impl Store {
             return Err(unread);
         }
         self.0.retain(|key, _| asked.contains(key));
-        world.interests.entry(super::feeds::key(&resource.metadata)).or_default().inputs = asked;
+        world.interests.entry(key(&resource.metadata)).or_default().inputs = asked;
         Ok(revisions)
     }
 }

@@ -1,15 +1,22 @@
-//! The few fields of nodes and pods that are read. The rest is skipped while parsing.
+//! The few fields of the API server's replies that are read. The rest is skipped while parsing.
 
 use installer_api::Time;
 use installer_api::names::{self, annotation};
 use installer_api::order::InstallId;
-use kube::core::Object;
+use kube::core::{Object, ObjectMeta};
 use serde::Deserialize;
 
 use crate::plan::{Node, Phase, Pod};
 
 pub type WireNode = Object<NodeSpec, NodeStatus>;
 pub type WirePod = Object<PodSpec, PodStatus>;
+
+/// The reply to a write.
+#[derive(Default, Deserialize)]
+pub struct Written {
+    #[serde(default)]
+    pub metadata: ObjectMeta,
+}
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]

@@ -69,8 +69,7 @@ impl<'a> Member<'a> {
     pub fn new(pass: &Pass<'a>, name: &'a str, node: &'a Node, entry: Option<&NodeStatus>) -> Self {
         let pods = pass.pods_on(name);
         let mirror_of = |static_pod: &str| {
-            let is_named =
-                |pod: &Pod| pod.name.strip_prefix(static_pod).and_then(|rest| rest.strip_prefix('-')) == Some(name);
+            let is_named = |pod: &Pod| names::is_mirror(&pod.name, static_pod, name);
             // A rebuilt node inherits its predecessor's mirror pod until that is collected.
             pods.iter()
                 .find(|pod| pod.is_mirror && is_named(pod) && pod.owner_uid.as_ref().is_none_or(|uid| *uid == node.uid))

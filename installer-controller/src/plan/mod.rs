@@ -6,7 +6,8 @@
 //! 2. `progress`: what has become of each node's attempt.
 //! 3. `turns`: which nodes may go on, within the availability budget.
 //! 4. `prune`: which revisions and installer pods are no longer needed.
-//! 5. `health`: the conditions and the version.
+//! 5. `health` and `troubles`: the conditions.
+//! 6. `status`: the counts, the version and the nodes' entries.
 
 mod clock;
 mod cluster;
@@ -17,6 +18,8 @@ mod members;
 mod progress;
 mod prune;
 pub(crate) mod revisions;
+mod status;
+mod troubles;
 mod turns;
 mod wake;
 
@@ -34,8 +37,9 @@ use self::clock::Clock;
 pub use self::clock::{Now, Timers};
 pub use self::cluster::{Images, Node, Nodes, Phase, Pod, Pods};
 pub use self::desired::{Budget, Certs, Desired, History, Policy, Source};
-pub use self::health::{Health, Problem};
+pub use self::health::Health;
 pub use self::revisions::{Cut, Latest, Next, Revisions};
+pub use self::troubles::Problem;
 
 /// Everything that a plan is made from. Any of it may be stale.
 #[derive(Clone, Copy, Debug)]

@@ -132,7 +132,7 @@ pub(crate) fn assess(
         },
     };
     let latest = held.map(|(number, Snapshot { pod, copies })| {
-        let monitor_key = format!("{}-pod.yaml", names::monitor(&desired.pod_name));
+        let monitor_key = names::monitor_manifest(&desired.pod_name);
         let ships_monitor =
             matches!(copies.get(&desired.pod_input()), Some(Some(source)) if source.text.contains_key(&monitor_key));
         let secrets =
@@ -251,8 +251,7 @@ fn check(desired: &Desired, Snapshot { pod, copies }: &Snapshot) -> Result<(), M
     }
     if desired.is_template() {
         for volume in template::volumes(pod)? {
-            let source =
-                copies.iter().find(|(input, _)| (input.kind, &input.name) == (volume.input.kind, &volume.input.name));
+            let source = copies.iter().find(|(input, _)| input.is_same_object(&volume.input));
             volume.files(source.and_then(|(_, content)| content.as_deref()))?;
         }
     }

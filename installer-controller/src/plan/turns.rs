@@ -9,8 +9,8 @@ use installer_api::order::{InstallId, Peers, Task};
 use installer_api::report::Reason;
 use installer_api::text::some_of;
 
-use super::health::DETAILED_NODES;
 use super::member::{Member, Step};
+use super::status::DETAILED_NODES;
 use super::{Action, Budget, Install, Latest, Pass, Problem};
 
 /// Beyond the grace period: time for a manifest that an abandoned attempt wrote to show in its mirror pod.

@@ -33,7 +33,7 @@ pub struct Timings {
 pub fn is_ready_at(pod: &Value, node: usize, revision: i32) -> bool {
     let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
     pod["spec"]["nodeName"] == format!("node-{node}")
-        && pod["metadata"]["labels"]["revision"] == revision.to_string()
+        && pod["metadata"]["labels"]["revision"].as_str().and_then(installer_api::names::number) == Some(revision)
         && items(&pod["status"]["conditions"]).iter().any(is_ready)
 }
 

@@ -8,10 +8,11 @@ use installer_api::names::{FINALIZER, annotation};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::{Subject, Worker, ask};
+use super::{Subject, Worker};
 use crate::engine::cache::{Feed, version};
-use crate::engine::cut::{self, Cutter, Written};
+use crate::engine::cut::{self, Cutter};
 use crate::engine::pods::PodMaker;
+use crate::engine::wire::Written;
 use crate::engine::{Operator, access};
 use crate::plan::{Action, Cut, Latest, Next, Plan, Problem};
 
@@ -27,7 +28,7 @@ impl<O: Operator> Worker<O> {
     /// Cuts a revision. The error is what to plan with instead.
     pub(super) async fn cut(&mut self, subject: &Subject<O::Spec>, cut: &Cut, node: &str) -> Result<(), Next> {
         let (api, desired) = (&self.engine.api, &subject.desired);
-        ask((self.engine.hooks.before_cut)(api.clone(), subject.resource.clone(), ())).await.map_err(Next::Deferred)?;
+        self.ask(self.engine.hooks.before_cut.as_ref(), subject, ()).await.map_err(Next::Deferred)?;
         cut::dry_run(api, desired, cut, node).await.map_err(Next::Refused)?;
         let done = Cutter { api, desired, cut, owners: self.owners(subject) }.write().await.map_err(Next::Refused)?;
         self.unseen.push((Feed::Inputs(desired.namespace.clone(), Kind::ConfigMap), version(&done.marker)));

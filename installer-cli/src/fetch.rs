@@ -1,4 +1,4 @@
-//! Step 1: reading the inputs.
+//! Reading inputs from the API server.
 
 use futures::{StreamExt, TryStreamExt, stream};
 use installer_api::client::{Api, CONCURRENCY};
@@ -7,6 +7,9 @@ use installer_api::report::{Reason, Report};
 use installer_api::retry::until_answered;
 
 use crate::disk::Result;
+
+/// Inputs, each with its content. `None` is an optional one that is absent.
+pub type Fetched = Vec<(Input, Option<Content>)>;
 
 /// Reads each input under the name that `stored_as` gives it, a few at a time.
 pub async fn each(
@@ -29,12 +32,7 @@ pub async fn each(
 }
 
 /// The same, where only an optional input may be absent.
-pub async fn all(
-    api: &Api,
-    namespace: &str,
-    inputs: &[Input],
-    stored_as: impl Fn(&str) -> String,
-) -> Result<Vec<(Input, Option<Content>)>> {
+pub async fn all(api: &Api, namespace: &str, inputs: &[Input], stored_as: impl Fn(&str) -> String) -> Result<Fetched> {
     let fetched: Vec<_> = inputs.iter().cloned().zip(each(api, namespace, inputs, &stored_as).await?).collect();
     match fetched.iter().find(|(input, content)| content.is_none() && !input.optional) {
         None => Ok(fetched),

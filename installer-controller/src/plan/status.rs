@@ -1,0 +1,52 @@
+//! The status that a plan leaves: its counts, its version and its nodes' entries.
+
+use installer_api::report::Reason;
+use installer_api::status::{NodeStatus, Status};
+
+use super::member::Member;
+use super::{Health, Pass};
+
+/// How many failing nodes keep their messages. With more, the status would outgrow etcd's limit.
+pub const DETAILED_NODES: usize = 100;
+
+impl Pass<'_> {
+    pub(super) fn status(&self, members: Vec<Member>, leaving: Vec<NodeStatus>, health: &Health) -> Status {
+        let (earlier, latest) = (self.observed.status, self.latest.map(|latest| latest.number));
+        let count =
+            |pick: &dyn Fn(&Member) -> bool| i32::try_from(members.iter().filter(|member| pick(member)).count()).ok();
+        let mut status = Status {
+            observed_generation: self.observed.generation,
+            latest_available_revision: earlier.latest_available_revision.max(latest),
+            version: self
+                .observed
+                .desired
+                .version
+                .clone()
+                .filter(|version| health.settled && !version.is_empty())
+                .or_else(|| earlier.version.clone()),
+            nodes: count(&|_| true),
+            updated_nodes: count(&|member| latest.is_some() && member.entry.current() == latest),
+            available_nodes: count(&|member| member.is_serving()),
+            conditions: earlier.conditions.clone(),
+            node_statuses: members
+                .into_iter()
+                .map(|member| NodeStatus { not_ready: !member.is_serving(), ..member.entry })
+                .chain(leaving)
+                .collect(),
+        };
+        status.node_statuses.sort_by(|left, right| left.node_name.cmp(&right.node_name));
+        shorten(&mut status.node_statuses);
+        status
+    }
+}
+
+/// Drops what no decision needs from all but the most recent failures.
+fn shorten(entries: &mut [NodeStatus]) {
+    let mut failed: Vec<&mut NodeStatus> = entries.iter_mut().filter(|entry| entry.failed().is_some()).collect();
+    failed.sort_by_key(|entry| std::cmp::Reverse(entry.last_failed_time));
+    for entry in failed.into_iter().skip(DETAILED_NODES) {
+        (entry.next_retry_time, entry.waiting_for) = (None, None);
+        entry.last_failed_revision_errors.clear();
+        entry.last_failed_reason.take_if(|reason| Reason::parse(reason) == Some(Reason::InstallerFailed));
+    }
+}
