@@ -375,6 +375,14 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              packedNodeStatuses:
+                description: |-
+                  Above 2,000 nodes, the entries that record a failure and hold no message are here instead, a line each:
+                  nodeName, nodeUID, currentRevision, targetRevision, lastFailedRevision, lastFailedTime, lastFailedReason,
+                  lastFailedCount, lastFallbackCount and notReady, with "-" for an absent one.
+                items:
+                  type: string
+                type: array
               updatedNodes:
                 description: How many of them are at the latest revision.
                 format: int32

@@ -7,12 +7,13 @@ use e2e::process::Run;
 use e2e::scene::Scene;
 use e2e::web::{Web, status_of};
 use e2e::{image, stays, wait_for, wait_until};
-use installer_api::status::Status;
+use installer_api::status::{NodeStatus, Status};
 use serde_json::json;
 
 crate::scenarios! {
     Any the_version_moves_last_through_restarts_and_failures,
     Any the_restart_of_an_only_pod_is_not_an_outage_but_its_failure_is,
+    Any the_status_of_5000_failing_nodes_is_stored_whole_and_cleared,
     Any the_example_operator_runs_with_every_hook,
 }
 
@@ -154,4 +155,32 @@ fn the_example_operator_runs_with_every_hook(scene: &Scene) {
     assert_eq!((held.version.as_deref(), held.node_statuses[1].current()), (Some("1"), Some(1)));
     scene.kube.delete(&scene.path("configmaps/maintenance"));
     until("the second version", &|status| status.version.as_deref() == Some("2"));
+}
+
+fn the_status_of_5000_failing_nodes_is_stored_whole_and_cleared(scene: &Scene) {
+    let web = Web::new(scene, "large");
+    web.create(json!({"nodeSelector": {"matchLabels": {"no-such": "node"}}}));
+    let entry = |index: usize| NodeStatus {
+        node_name: format!("ip-10-100-{index:04}.us-west-2.compute.internal"),
+        node_uid: Some(format!("{index:036}")),
+        current_revision: Some(1000),
+        target_revision: Some(1001),
+        last_failed_revision: Some(1001),
+        last_failed_time: Some("2027-01-02T03:04:05.678Z".parse().unwrap()),
+        last_failed_reason: Some("OperandFailedFallback".into()),
+        last_failed_count: Some(12),
+        last_fallback_count: Some(10),
+        last_failed_revision_errors: Vec::from_iter(index.is_multiple_of(50).then(|| "x".repeat(800))),
+        not_ready: true,
+        ..NodeStatus::default()
+    };
+    let status = Status { node_statuses: (0..5000).map(entry).collect(), ..Status::default() };
+    let stored = scene.kube.merge(&format!("{}/status", web.path()), &json!({"status": status}));
+    assert!(stored.to_string().len() < 900_000 && web.status().node_statuses == status.node_statuses);
+    let table = scene.kubectl(&["staticpod", "status", "large"]).ok();
+    assert_eq!(table.lines().filter(|line| line.contains("1000 -> 1001")).count(), 5000);
+
+    // None of those nodes exists, so a controller drops their entries.
+    let _controller = scene.controller();
+    wait_until("the entries to go", || web.status().node_statuses.is_empty());
 }

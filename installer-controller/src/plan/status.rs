@@ -1,6 +1,7 @@
 //! The status that a plan leaves: its counts, its version and its nodes' entries.
 
-use installer_api::report::Reason;
+use std::cmp::Reverse;
+
 use installer_api::status::{NodeStatus, Status};
 
 use super::member::Member;
@@ -40,13 +41,17 @@ impl Pass<'_> {
     }
 }
 
-/// Drops what no decision needs from all but the most recent failures.
+/// Drops what no decision needs from all but the most recent failures and, in a large set, the first others.
 fn shorten(entries: &mut [NodeStatus]) {
-    let mut failed: Vec<&mut NodeStatus> = entries.iter_mut().filter(|entry| entry.failed().is_some()).collect();
-    failed.sort_by_key(|entry| std::cmp::Reverse(entry.last_failed_time));
+    let is_large = entries.len() > Status::LARGE;
+    let (mut failed, mut others): (Vec<_>, Vec<_>) = entries.iter_mut().partition(|entry| entry.failed().is_some());
+    failed.sort_by_key(|entry| Reverse(entry.last_failed_time));
     for entry in failed.into_iter().skip(DETAILED_NODES) {
         (entry.next_retry_time, entry.waiting_for) = (None, None);
         entry.last_failed_revision_errors.clear();
-        entry.last_failed_reason.take_if(|reason| Reason::parse(reason) == Some(Reason::InstallerFailed));
+    }
+    if is_large {
+        others.sort_by_key(|entry| (entry.target().is_none(), entry.waiting_for.is_none()));
+        others.into_iter().skip(DETAILED_NODES).for_each(|entry| entry.waiting_for = None);
     }
 }

@@ -260,15 +260,39 @@ fn passing_trouble_is_ignored_and_lasting_trouble_outlives_a_restart() {
 }
 
 #[test]
-fn the_status_of_5000_failing_nodes_fits_in_etcd() {
-    let names: Vec<String> = (0..5000).map(|index| format!("ip-10-0-{index:04}.ec2.internal")).collect();
+fn the_status_of_5000_nodes_is_well_inside_etcds_limit_however_they_fail() {
+    let names: Vec<String> =
+        (0..5000).map(|index| format!("ip-10-100-{index:04}.us-west-2.compute.internal")).collect();
+    let check = |cluster: &Cluster| {
+        let stored = serde_json::to_vec(&cluster.status).unwrap();
+        assert!(stored.len() < 900_000, "{} bytes, of the 1,572,864 that etcd takes", stored.len());
+        assert!(serde_json::from_slice::<Status>(&stored).unwrap() == cluster.status);
+    };
+    let mut cluster = Cluster::new(&names, 1, 1);
+    cluster.pods.values_mut().for_each(Vec::clear);
+    cluster.step();
+    assert!(cluster.status.node_statuses.iter().all(|node| node.not_ready));
+    check(&cluster);
+
     let mut cluster = Cluster::new(&names, 1, 2);
     cluster.desired.policy.budget = Budget::Percent(100);
     assert_eq!(cluster.installs().len(), 5000);
+    check(&cluster);
     cluster.end_installers(Phase::Failed, &"long ".repeat(800));
     cluster.elapsed += Duration::from_millis(1);
     cluster.step();
-    let bytes = serde_json::to_vec(&cluster.status).unwrap().len();
     assert!(cluster.status.node_statuses.iter().all(|node| node.failed() == Some(2)));
-    assert!(bytes < 1_250_000, "{bytes} bytes, of the 1.5 MiB that etcd takes");
+    check(&cluster);
+
+    cluster.elapsed += Duration::from_secs(15);
+    assert_eq!(cluster.installs().len(), 5000);
+    cluster.end_installers(Phase::Succeeded, "");
+    for name in &names {
+        let install = Some(InstallId { revision_uid: "r2".into(), attempt: 1 });
+        let fallback = Some((2, "long ".repeat(800)));
+        *cluster.mirror(name) = Pod { install, fallback, ready_since: None, ..mirror(name, 1) };
+    }
+    cluster.step();
+    assert!(cluster.status.node_statuses.iter().all(|node| node.last_fallback_count == Some(1) && node.not_ready));
+    check(&cluster);
 }

@@ -47,7 +47,8 @@ impl<O: Operator> Worker<O> {
 
     /// A merge patch leaves other writers' fields alone, and the resourceVersion guards their conditions.
     pub(super) async fn write_status(&mut self, stored: &Resource<Value>, status: &Status) -> Result<(), ApiError> {
-        let patch = json!({ "metadata": { "resourceVersion": stored.metadata.resource_version }, "status": status });
+        let patch =
+            json!({ "metadata": { "resourceVersion": stored.metadata.resource_version }, "status": status.to_patch() });
         let written: Written =
             self.engine.api.merge(&format!("{}/status", self.path(&stored.metadata)), &patch).await?;
         self.unseen.push((Feed::Resources(stored.metadata.namespace.clone()), version(&written.metadata)));

@@ -1,5 +1,7 @@
 //! The status of a rollout. Its fields are library-go's, with a few added.
 
+mod packed;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -33,11 +35,22 @@ pub struct Status {
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// One entry for each node, by name.
-    #[serde(default)]
+    #[serde(flatten, with = "packed")]
+    #[schemars(with = "packed::Entries<'static>")]
     pub node_statuses: Vec<NodeStatus>,
 }
 
 impl Status {
+    /// Above this many nodes, failures are stored in a shorter form, and few entries say what they wait for.
+    pub const LARGE: usize = 2000;
+
+    /// The value for a merge patch, which also drops packed entries that are no longer wanted.
+    pub fn to_patch(&self) -> serde_json::Value {
+        let mut patch = serde_json::json!(self);
+        patch["packedNodeStatuses"] = patch["packedNodeStatuses"].take();
+        patch
+    }
+
     /// The newest complete revision, if there is one.
     pub fn latest(&self) -> Option<Revision> {
         positive(self.latest_available_revision)

@@ -1,0 +1,93 @@
+//! How the nodes' entries are stored. A failed node's entry is mostly field names, and 5,000 of those
+//! would pass etcd's limit, so a large set stores them as lines of words.
+
+use std::borrow::Cow;
+use std::fmt::Debug;
+
+use schemars::JsonSchema;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{NodeStatus, Status};
+use crate::report::Reason;
+
+const NONE: &str = "-";
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Entries<'a> {
+    /// One entry for each node, by name.
+    #[serde(default)]
+    node_statuses: Vec<Cow<'a, NodeStatus>>,
+    /// Above 2,000 nodes, the entries that record a failure and hold no message are here instead, a line each:
+    /// nodeName, nodeUID, currentRevision, targetRevision, lastFailedRevision, lastFailedTime, lastFailedReason,
+    /// lastFailedCount, lastFallbackCount and notReady, with "-" for an absent one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    packed_node_statuses: Vec<String>,
+}
+
+pub fn serialize<S: Serializer>(all: &[NodeStatus], serializer: S) -> Result<S::Ok, S::Error> {
+    let mut entries = Entries { node_statuses: Vec::new(), packed_node_statuses: Vec::new() };
+    for entry in all {
+        match (all.len() > Status::LARGE && entry.failed().is_some()).then(|| pack(entry)).flatten() {
+            Some(line) => entries.packed_node_statuses.push(line),
+            None => entries.node_statuses.push(Cow::Borrowed(entry)),
+        }
+    }
+    entries.serialize(serializer)
+}
+
+pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<NodeStatus>, D::Error> {
+    let Entries { node_statuses, packed_node_statuses: lines } = Entries::deserialize(deserializer)?;
+    let mut all: Vec<NodeStatus> = node_statuses.into_iter().map(Cow::into_owned).collect();
+    for line in &lines {
+        all.push(unpack(line).ok_or_else(|| D::Error::custom(format!("packedNodeStatuses: cannot read {line:?}")))?);
+    }
+    if !lines.is_empty() {
+        all.sort_by(|left, right| left.node_name.cmp(&right.node_name));
+    }
+    Ok(all)
+}
+
+/// The entry's line, unless that would lose any of it.
+fn pack(entry: &NodeStatus) -> Option<String> {
+    fn word(value: Option<impl Debug>) -> String {
+        value.map_or_else(|| NONE.into(), |value| format!("{value:?}"))
+    }
+    let words = [
+        entry.node_name.clone(),
+        entry.node_uid.clone().unwrap_or_else(|| NONE.into()),
+        word(entry.current_revision),
+        word(entry.target_revision),
+        word(entry.last_failed_revision),
+        word(entry.last_failed_time),
+        word(entry.last_failed_reason.as_deref().and_then(Reason::parse)),
+        word(entry.last_failed_count),
+        word(entry.last_fallback_count),
+        word(entry.not_ready.then_some(true)),
+    ];
+    Some(words.join(" ")).filter(|line| unpack(line).as_ref() == Some(entry))
+}
+
+fn unpack(line: &str) -> Option<NodeStatus> {
+    fn read<T: std::str::FromStr>(word: &str) -> Option<Option<T>> {
+        (word != NONE).then(|| word.parse()).transpose().ok()
+    }
+    let words: Vec<&str> = line.split(' ').collect();
+    let [name, uid, current, target, failed, time, reason, count, fallbacks, not_ready] = words[..] else {
+        return None;
+    };
+    Some(NodeStatus {
+        node_name: name.into(),
+        node_uid: read(uid)?,
+        current_revision: read(current)?,
+        target_revision: read(target)?,
+        last_failed_revision: read(failed)?,
+        last_failed_time: read(time)?,
+        last_failed_reason: read(reason)?,
+        last_failed_count: read(count)?,
+        last_fallback_count: read(fallbacks)?,
+        not_ready: read(not_ready)?.unwrap_or(false),
+        ..NodeStatus::default()
+    })
+}
