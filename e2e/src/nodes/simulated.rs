@@ -127,7 +127,9 @@ impl Simulation {
                         .preconditions(kube::api::Preconditions { uid: Some(uid), resource_version: None });
                     let pods =
                         kube::Api::<Pod>::namespaced(this.api.client(), pod["metadata"]["namespace"].as_str().unwrap());
-                    if !is_gone {
+                    if is_gone {
+                        this.replace_mirror(&node, &pod).await;
+                    } else {
                         pods.delete(name_of(&pod), &at_once).await.ok();
                     }
                 });
@@ -213,6 +215,16 @@ impl Simulation {
         let mut child = command.spawn().ok()?;
         self.started.lock().unwrap().insert(pod["metadata"]["uid"].as_str()?.into(), child.id());
         Some((child.wait().await.ok()?.code().unwrap_or(137), std::fs::read_to_string(log).ok()?))
+    }
+
+    /// As a kubelet does, makes the mirror of a running pod again once it has been deleted.
+    async fn replace_mirror(&self, node: &str, deleted: &Value) {
+        let Some(digest) = deleted["metadata"]["annotations"][annotation::MIRROR].as_str() else { return };
+        let mut running = self.nodes[node].running.lock().await;
+        if running.extract_if(.., |_, (pod, _)| pod.digest() == digest).count() > 0 {
+            drop(running);
+            self.read_manifests(node).await;
+        }
     }
 
     async fn poll_manifests(self: Arc<Self>) {

@@ -7,6 +7,7 @@ use e2e::kube::RUNTIME;
 use e2e::process::Run;
 use e2e::proxy::Proxy;
 use e2e::scene::Scene;
+use e2e::web::Web;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -18,6 +19,7 @@ crate::scenarios! {
     Any a_bad_revision_changes_nothing,
     Any dropped_pods_and_certificates_go,
     Any s01_a_late_or_deleted_installer_changes_nothing,
+    Any s01_a_sets_installer_asks_its_pod_its_node_and_its_set,
     Any s06_stalls_and_outages_are_ridden_out_and_sigterm_is_obeyed,
     Any s21_a_hand_edit_is_overwritten_kept_and_reported,
     Any other_peoples_files_are_neither_missed_nor_lost,
@@ -150,6 +152,39 @@ fn s01_a_late_or_deleted_installer_changes_nothing(scene: &Scene) {
     lock.unlock().unwrap();
     assert_eq!(waiting.wait().code(), Some(1));
     assert!(waiting.log().contains("was deleted") && site.snapshot() == before, "{}", waiting.log());
+}
+
+/// The installer is run by hand, with the order that a set's controller would give it.
+fn s01_a_sets_installer_asks_its_pod_its_node_and_its_set(scene: &Scene) {
+    let (site, set) = (Site::new(scene), Web::new(scene, "owner"));
+    site.publish_plain(7);
+    set.create(json!({}));
+    let target = |revision: i32| {
+        let status = json!({"nodeStatuses": [{"nodeName": "n", "targetRevision": revision}]});
+        scene.kube.merge(&format!("{}/status", set.path()), &json!({"status": status}));
+    };
+    let order = json!({
+        "id": {"revisionUid": "r", "attempt": 0}, "task": "install", "owner": set.path(),
+        "onFailure": "Auto", "overwrite": false, "adopted": [],
+    });
+    let install = || site.command(7).env("POD_NAME", "installer-7-n").env("INSTALL_ORDER", order.to_string()).run();
+    target(7);
+    ["installer-8-n", "installer-7-n"].into_iter().for_each(|name| site.installer_pod(name));
+    install().fails_with("n has a later installer, installer-8-n");
+
+    let own = scene.path("pods/installer-7-n");
+    scene.kube.merge(&own, &json!({"metadata": {"finalizers": ["example.com/hold"]}}));
+    scene.kube.delete(&own);
+    install().fails_with("was deleted");
+    scene.kube.merge(&own, &json!({"metadata": {"finalizers": null}}));
+    scene.kubectl(&["delete", "pods", "--all", "--force"]).ok();
+
+    site.installer_pod("installer-7-n");
+    target(8);
+    install().fails_with("n no longer waits for this attempt");
+    assert!(site.list("manifests").is_empty());
+    target(7);
+    install().ok();
 }
 
 fn s06_stalls_and_outages_are_ridden_out_and_sigterm_is_obeyed(scene: &Scene) {

@@ -33,11 +33,15 @@ fn withdrawn(why: String) -> Report {
     Report::new(Reason::Withdrawn, format!("{why}, so nothing was changed"))
 }
 
+/// The pod's name goes into a URL.
+fn checked(name: &str) -> Result<String> {
+    installer_api::names::object_name(name).map_err(|problem| Report::new(Reason::InstallerFailed, problem))
+}
+
 /// The UID of the installer's own pod. library-go's controller passes only its name.
 pub async fn own_uid(api: &Api, args: &InstallArgs) -> Result<Option<String>> {
     let (Some(name), None) = (&args.pod_name, &args.pod_uid) else { return Ok(args.pod_uid.clone()) };
-    let name =
-        installer_api::names::object_name(name).map_err(|problem| Report::new(Reason::InstallerFailed, problem))?;
+    let name = checked(name)?;
     let path = &format!("{}/{name}", core_path(&args.namespace, "pods"));
     let pod = until_answered(api, |api| async move { api.get::<Object>(path).await }).await?;
     Ok(pod.ok_or_else(|| withdrawn(format!("the installer's pod {name} no longer exists")))?.metadata.uid)
@@ -45,20 +49,40 @@ pub async fn own_uid(api: &Api, args: &InstallArgs) -> Result<Option<String>> {
 
 /// Asks the API server, and then the peers.
 pub async fn confirm(api: &Api, args: &InstallArgs, own_uid: Option<&str>) -> Result<()> {
-    let selectors = format!("labelSelector=app%3Dinstaller&fieldSelector=spec.nodeName%3D{}", args.node_name);
-    let path = &format!("{}?{selectors}", core_path(&args.namespace, "pods"));
-    let installers = until_answered(api, |api| async move { api.list::<Object>(path).await });
+    let owner_path = args.order.as_ref().and_then(|order| order.owner.as_ref());
+    let installers = installers(api, args, owner_path.is_some());
     let owner = async {
-        let Some(path) = args.order.as_ref().and_then(|order| order.owner.as_ref()) else { return Ok(None) };
+        let Some(path) = owner_path else { return Ok(None) };
         let owner = until_answered(api, |api| async move { api.get::<Owner>(path).await }).await?;
         Ok(Some(owner.map(|owner| owner.status).unwrap_or_default()))
     };
     let (installers, status) = futures::try_join!(installers, owner)?;
-    let installers: Vec<ObjectMeta> = installers.into_iter().map(|pod| pod.metadata).collect();
     judge(args, own_uid, &installers, status.as_ref())?;
     match &args.order {
         Some(Order { peers: Some(peers), .. }) => try_peers(peers).await,
         _ => Ok(()),
+    }
+}
+
+/// The node's installer pods.
+///
+/// An API server may answer an uncached list by reading every pod of the namespace, for each node. So
+/// where the owner's status is read too, only the installer's own pod is read uncached, and the list
+/// comes from the server's cache, as of that pod or later. That misses no later installer: one made
+/// after this pod was first stored in the status as the node's attempt.
+async fn installers(api: &Api, args: &InstallArgs, reads_owner: bool) -> Result<Vec<ObjectMeta>> {
+    let pods = core_path(&args.namespace, "pods");
+    let on_node = format!("{pods}?labelSelector=app%3Dinstaller&fieldSelector=spec.nodeName%3D{}", args.node_name);
+    let list = |path: String| async move {
+        let path = &path;
+        let pods = until_answered(api, |api| async move { api.list::<Object>(path).await }).await?;
+        Ok::<Vec<ObjectMeta>, Report>(pods.into_iter().map(|pod| pod.metadata).collect())
+    };
+    let Some(name) = args.pod_name.as_deref().filter(|_| reads_owner) else { return list(on_node).await };
+    let own = list(format!("{on_node},metadata.name%3D{}", checked(name)?)).await?;
+    match own.first().and_then(|own| own.resource_version.as_ref()) {
+        Some(version) => list(format!("{on_node}&resourceVersion={version}&resourceVersionMatch=NotOlderThan")).await,
+        None => Ok(own),
     }
 }
 

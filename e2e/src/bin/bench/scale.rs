@@ -45,6 +45,19 @@ fn select(cluster: &Cluster, count: usize) {
     RUNTIME.block_on(futures::stream::iter(cluster.nodes.iter().enumerate()).for_each_concurrent(8, label));
 }
 
+fn servers_cpu_milliseconds(cluster: &Cluster) -> f64 {
+    ["kube-apiserver", "etcd"].map(|program| cpu_milliseconds(cluster.control_plane.id(program))).iter().sum()
+}
+
+/// Waits out the work that setting up has left, which would make a small rollout look dear.
+fn await_quiet(cluster: &Cluster) {
+    e2e::wait_until("the API server to be idle", || {
+        let before = servers_cpu_milliseconds(cluster);
+        std::thread::sleep(Duration::from_millis(500));
+        servers_cpu_milliseconds(cluster) - before < 50.0
+    });
+}
+
 impl Fleet {
     pub fn start(cluster: &'static Cluster, name: &str, mode: Mode, [sets, nodes]: [usize; 2], spec: &Value) -> Self {
         select(cluster, nodes);
@@ -100,13 +113,12 @@ impl Fleet {
 
     fn print_cost(&mut self, name: &str, rounds: i32) {
         let (cluster, steps) = (self.scene().cluster, (self.nodes * self.subjects.len()) as f64);
-        let servers = ["kube-apiserver", "etcd"].map(|program| cluster.control_plane.id(program));
         let mut columns: [Samples; 6] = Default::default();
         let installers = children_cpu_milliseconds();
         for _ in 0..rounds {
             let controller = self.controller.id();
-            let cpu = || [cpu_milliseconds(controller), servers.map(cpu_milliseconds).iter().sum()];
-            std::thread::sleep(Duration::from_millis(500));
+            let cpu = || [cpu_milliseconds(controller), servers_cpu_milliseconds(cluster)];
+            await_quiet(cluster);
             let (mark, before) = (cluster.audit_mark(), cpu());
             let time = self.roll().as_secs_f64() * 1000.0;
             let after = cpu();
@@ -124,6 +136,7 @@ impl Fleet {
     fn steps(&mut self, nodes: usize) -> Vec<[f64; 2]> {
         self.revision += 1;
         let (subject, cluster) = (&self.subjects[0], self.scene().cluster);
+        await_quiet(cluster);
         let (history, mark) = (subject.record(), cluster.audit_mark());
         subject.web.publish(&self.revision.to_string());
         let done = (1..=nodes).map(|count| subject.reached(&history, self.revision, count));

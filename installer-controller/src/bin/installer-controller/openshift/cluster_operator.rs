@@ -1,5 +1,6 @@
 //! The ClusterOperator: the operator resource's conditions summed up, and the versions.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use chrono::{TimeDelta, Utc};
@@ -87,7 +88,7 @@ impl Publisher {
     async fn sync(
         &self,
         api: &Api,
-        stored: Option<Option<Value>>,
+        stored: Option<Option<Arc<Value>>>,
         known: Known,
         is_established: bool,
     ) -> Result<Option<Duration>, ApiError> {

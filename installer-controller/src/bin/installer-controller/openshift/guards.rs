@@ -1,6 +1,6 @@
 //! Guard pods. A drain ignores static pods, so each gets a stand-in that a PodDisruptionBudget can count.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -13,17 +13,9 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::Spec;
-use super::watched::{self, Known};
+use super::watched::{self, Known, Objects};
 
 const ACCOUNT: &str = "guard-sa";
-/// A guard that differs in any of these is made again.
-const FIXED: [&str; 5] = [
-    "/spec/hostname",
-    "/spec/serviceAccountName",
-    "/spec/containers/0/image",
-    "/spec/containers/0/readinessProbe/httpGet/host",
-    "/spec/containers/0/readinessProbe/httpGet/port",
-];
 
 pub struct Guards {
     pub namespace: String,
@@ -54,7 +46,7 @@ impl Guards {
                 (Known::Planned(outlook), Some(pods), Some(budgets))
                     if outlook.nodes.len() == outlook.status.node_statuses.len() =>
                 {
-                    self.sync(&leading.api, &outlook, pods, budgets.values().next()).await
+                    self.sync(&leading.api, &outlook, &pods, budgets.values().next().map(Arc::as_ref)).await
                 }
                 _ => Ok(()),
             };
@@ -77,7 +69,7 @@ impl Guards {
         &self,
         api: &Api,
         outlook: &Outlook<Spec>,
-        mut pods: BTreeMap<String, Value>,
+        pods: &Objects,
         budget: Option<&Value>,
     ) -> Result<(), ApiError> {
         let budget_path =
@@ -95,27 +87,17 @@ impl Guards {
         }
 
         let prefix = format!("{}-guard-", self.pod_name);
-        let mut missing = Vec::new();
+        let (mut missing, mut kept) = (Vec::new(), BTreeSet::new());
         for (name, (node, mirror)) in outlook.nodes.iter().filter(|_| self.wanted) {
-            let wanted = mirror
-                .as_ref()
-                .and_then(|mirror| mirror.address)
-                .filter(|_| !node.unschedulable)
-                .map(|address| self.pod(name, address));
-            let is_right = |pod: &Value, wanted: &Value| {
-                let has_ended = pod["status"]["phase"] == "Succeeded" || pod["status"]["phase"] == "Failed";
-                !has_ended && FIXED.iter().all(|field| pod.pointer(field) == wanted.pointer(field))
-            };
-            match (pods.get(&format!("{prefix}{name}")), wanted) {
-                (None, wanted) => missing.extend(wanted),
-                (Some(pod), Some(wanted)) if !is_right(pod, &wanted) => {}
-                (Some(_), _) => drop(pods.remove(&format!("{prefix}{name}"))),
+            let operand = mirror.as_ref().and_then(|mirror| mirror.address).filter(|_| !node.unschedulable);
+            match (pods.get_key_value(&format!("{prefix}{name}")), operand) {
+                (None, operand) => missing.extend(operand.map(|operand| self.pod(name, operand))),
+                (Some((_, pod)), Some(operand)) if !self.is_right(pod, name, operand) => {}
+                (Some((guard, _)), _) => _ = kept.insert(guard),
             }
         }
-        for (name, pod) in pods
-            .iter()
-            .filter(|(name, pod)| name.starts_with(&prefix) && pod["metadata"]["deletionTimestamp"].is_null())
-        {
+        let unwanted = pods.iter().filter(|(name, _)| name.starts_with(&prefix) && !kept.contains(name));
+        for (name, pod) in unwanted.filter(|(_, pod)| pod["metadata"]["deletionTimestamp"].is_null()) {
             api.delete::<IgnoredAny>(&format!("{pods_path}/{name}"), pod["metadata"]["uid"].as_str()).await?;
         }
         if !missing.is_empty() {
@@ -140,11 +122,25 @@ impl Guards {
         json!({ "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": { "name": self.budget_name() }, "spec": spec })
     }
 
+    /// A guard of which this is false is made again.
+    fn is_right(&self, pod: &Value, node: &str, operand: IpAddr) -> bool {
+        let (spec, container) = (&pod["spec"], &pod["spec"]["containers"][0]);
+        let probe = &container["readinessProbe"]["httpGet"];
+        !matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
+            && spec["hostname"] == self.hostname(node)
+            && spec["serviceAccountName"] == ACCOUNT
+            && container["image"] == self.image
+            && probe["host"].as_str().and_then(|host| host.parse().ok()) == Some(operand)
+            && probe["port"] == self.probe.0
+    }
+
+    fn hostname(&self, node: &str) -> String {
+        let place = format!("{}-{node}", self.namespace);
+        let hash = ring::digest::digest(&ring::digest::SHA1_FOR_LEGACY_USE_ONLY, place.as_bytes());
+        format!("guard-{}-end", hex::encode(hash))
+    }
+
     fn pod(&self, node: &str, operand: IpAddr) -> Value {
-        let hash = ring::digest::digest(
-            &ring::digest::SHA1_FOR_LEGACY_USE_ONLY,
-            format!("{}-{node}", self.namespace).as_bytes(),
-        );
         let (port, path) = self.probe;
         json!({
             "metadata": {
@@ -154,7 +150,7 @@ impl Guards {
             },
             "spec": {
                 "nodeName": node,
-                "hostname": format!("guard-{}-end", hex::encode(hash)),
+                "hostname": self.hostname(node),
                 "serviceAccountName": ACCOUNT,
                 "automountServiceAccountToken": false,
                 "priorityClassName": "system-cluster-critical",

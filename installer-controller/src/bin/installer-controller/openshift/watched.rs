@@ -15,8 +15,11 @@ use tokio::sync::watch;
 
 use super::{CLUSTER, Spec};
 
-/// Objects by name. `None` until they have been listed, and while they cannot be.
-pub type Watched = watch::Receiver<Option<BTreeMap<String, Value>>>;
+/// Objects by name.
+pub type Objects = BTreeMap<String, Arc<Value>>;
+
+/// `None` until they have been listed, and while they cannot be.
+pub type Watched = watch::Receiver<Option<Arc<Objects>>>;
 
 /// Follows some objects for as long as the process runs.
 pub fn objects(api: &Api, kind: [&str; 3], namespace: Option<&str>, config: Config) -> Watched {
@@ -34,13 +37,13 @@ pub fn objects(api: &Api, kind: [&str; 3], namespace: Option<&str>, config: Conf
                 Ok(Event::Init) => known.clear(),
                 Ok(Event::InitApply(mut object) | Event::Apply(mut object)) => {
                     object.metadata.managed_fields = None;
-                    known.insert(object.metadata.name.clone().unwrap_or_default(), json!(object));
+                    known.insert(object.metadata.name.clone().unwrap_or_default(), Arc::new(json!(object)));
                 }
                 Ok(Event::Delete(object)) => drop(known.remove(&object.metadata.name.unwrap_or_default())),
                 Ok(Event::InitDone) => {}
                 Err(error) => tracing::warn!("{error}"),
             }
-            sender.send_replace(is_complete.then(|| known.clone()));
+            sender.send_replace(is_complete.then(|| Arc::new(known.clone())));
         }
     });
     receiver
