@@ -43,10 +43,10 @@ pub fn roll(web: &Web, pods: &History, revision: i32) -> Instant {
             let path = web.scene.path(&format!("pods/{}-node-{node}", web.name));
             staged.exists() || web.scene.kube.try_merge(&path, &json!({ "metadata": metadata })).is_ok()
         };
-        while touch() {
+        let began = Instant::now();
+        while !stale.is_null() && began.elapsed() < e2e::PATIENCE && touch() {
             std::thread::sleep(TOUCH_INTERVAL);
         }
-        let began = Instant::now();
         loop {
             if let Some(at) = pods.first(|pod| is_ready_at(pod, node, revision)) {
                 return at;
