@@ -185,6 +185,11 @@ fn s01_a_sets_installer_asks_its_pod_its_node_and_its_set(scene: &Scene) {
     assert!(site.list("manifests").is_empty());
     target(7);
     install().ok();
+
+    let mut undo = order.clone();
+    undo["task"] = json!({"restore": "it failed"});
+    let mut command = site.command(7);
+    command.arg("--dry-run").env("INSTALL_ORDER", undo.to_string()).run().fails_with("a fallback has no dry run");
 }
 
 fn s06_stalls_and_outages_are_ridden_out_and_sigterm_is_obeyed(scene: &Scene) {

@@ -97,59 +97,73 @@ impl Installer {
         if let Some(set) = &args.set {
             site = site.owned_by(&args.namespace, set);
         }
-        let order = args.order.as_ref();
-        if let Some(order @ Order { task: Task::Restore(cause), .. }) = order {
-            let _locks = self.lock(&site).await?;
-            wanted::confirm(api, args, own_uid).await?;
-            let cause = restore::Cause { revision: args.revision, reason: "OperandFailed", message: cause };
-            return restore::fall_back(&site, order.on_failure, &order.id.to_string(), &cause).map(|()| String::new());
+        let Some(order @ Order { task: Task::Restore(cause), .. }) = &args.order else {
+            return self.install(api, &site, own_uid, events).await;
+        };
+        if args.dry_run {
+            return Err(Report::new(Reason::InstallerFailed, "a fallback has no dry run; drop --dry-run"));
         }
-
-        let (pod, inputs) = self.fetch(api).await?;
-        let mut bundle = self.bundle(&site, &pod, &inputs)?;
-
         let _locks = self.lock(&site).await?;
+        wanted::confirm(api, args, own_uid).await?;
+        let cause = restore::Cause { revision: args.revision, reason: "OperandFailed", message: cause };
+        restore::fall_back(&site, order.on_failure, &order.id.to_string(), &cause).map(|()| String::new())
+    }
+
+    async fn install(&self, api: &Api, site: &Site, own_uid: Option<&str>, events: &mut Vec<Event>) -> Result<String> {
+        let (args, order) = (&self.args, self.args.order.as_ref());
+        // 1. Fetch and check.
+        let (pod, inputs) = self.fetch(api).await?;
+        let mut bundle = self.bundle(site, &pod, &inputs)?;
+        bundle.extras.extend(monitor::manifest(site, args, api.address())?);
+        let is_monitored = order.is_some_and(|order| order.monitor.is_some());
+
+        // 2. Lock, and see what is there.
+        let _locks = self.lock(site).await?;
         let certs = Certs::read(api, args).await?;
         let cert_changes = certs.as_ref().map(|certs| certs.changes(args)).transpose()?;
-        if let Some(order) = order {
-            bundle.extras.extend(monitor::manifest(&site, args, order, api.address())?);
-        }
-        let live = Live::read(&site)?;
-        if let Some(running) = live.main(&site).filter(|_| args.set.is_some()) {
+        let live = Live::read(site)?;
+        if let Some(running) = live.main(site).filter(|_| args.set.is_some()) {
             bundle.keep_kubeadm_annotations(running);
         }
-        let switch = Switch::to(bundle.manifests(&site, order.is_some_and(|order| order.monitor.is_some())), &live);
-        switch.check(&site, &live)?;
+        let switch = Switch::to(bundle.manifests(site, is_monitored), &live);
+        switch.check(site, &live)?;
         let (main, installed_before) = (live.get(&site.manifest_name), site.record().exists());
-        let takeover = takeover::decide(&site, main, &bundle.main.full_name(), installed_before, order)?;
+        let takeover = takeover::decide(site, main, &bundle.main.full_name(), installed_before, order)?;
         if args.dry_run {
             wanted::confirm(api, args, own_uid).await?;
-            return preview::describe(&site, &bundle, &switch, &live, cert_changes.as_ref());
+            return preview::describe(site, &bundle, &switch, &live, cert_changes.as_ref());
         }
 
+        // 3. Stage.
         let stamp = order.map(|order| order.id.to_string()).or(own_uid.map(str::to_owned));
         let stamp = stamp.unwrap_or_else(|| format!("by-hand-{}", chrono::Utc::now().timestamp_millis()));
         let staged_certs = cert_changes.as_ref().map(Changes::stage).transpose()?;
-        let staged = StagedInstall::new(&site, &bundle, switch, &live, staged_certs, &stamp)?;
+        let staged = StagedInstall::new(site, &bundle, switch, &live, staged_certs, &stamp)?;
+
+        // 4. Ask whether it is still wanted.
         wanted::confirm(api, args, own_uid).await?;
-        // The same install, run again, restarts nothing: the sockets by now are the new pod's.
-        let is_repeat = live.main(&site).is_some_and(|pod| pod.annotation(annotation::INSTALL) == Some(&stamp));
+
+        // 5. Publish. The same install, run again, restarts nothing: the sockets by now are the new pod's.
+        let is_repeat = live.main(site).is_some_and(|pod| pod.annotation(annotation::INSTALL) == Some(&stamp));
         if !is_repeat && bundle.extras.iter().any(|(name, _)| *name == site.monitor_name()) {
-            monitor::note_old_listeners(&site, &bundle.main)?;
+            monitor::note_old_listeners(site, &bundle.main)?;
         }
-        *events = staged.publish(&site, &live, takeover, order)?;
+        *events = staged.publish(site, &live, takeover, order)?;
         events.iter().for_each(Event::log);
         tracing::info!(node = args.node_name, revision = args.revision, "installed {}", site.live().display());
 
-        if let Some(keep) = order.and_then(|order| order.keep.as_ref()) {
-            // After an etcd restore, a set has folders under numbers that are yet to be used again.
-            let is_eligible = |number| site.owner.is_some() || number < args.revision;
-            // The pod is in place, so a failure here is not the install's. The next one tries again.
-            if let Err(report) = prune::folders(&site, |number| !keep.contains(&number) && is_eligible(number)) {
-                tracing::warn!("{}", report.message);
-            }
+        // 6. Prune. The pod is in place, so a failure here is not the install's. The next one tries again.
+        if let Err(report) = self.prune(site) {
+            tracing::warn!("{}", report.message);
         }
         Ok(String::new())
+    }
+
+    fn prune(&self, site: &Site) -> Result<()> {
+        let Some(Order { keep: Some(keep), .. }) = &self.args.order else { return Ok(()) };
+        // After an etcd restore, a set has folders under numbers that are yet to be used again.
+        let is_eligible = |number| site.owner.is_some() || number < self.args.revision;
+        prune::folders(site, |number| !keep.contains(&number) && is_eligible(number))
     }
 
     /// The pod's ConfigMap, and the inputs that the flags or its volumes name.

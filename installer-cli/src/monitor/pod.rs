@@ -15,13 +15,8 @@ use crate::site::Site;
 ///
 /// The monitor is an init container, so that its verdict shows in a mirror pod. The idle container
 /// keeps the pod running: the kubelet makes no mirror for a pod that ended during an API outage.
-pub fn manifest(
-    site: &Site,
-    args: &InstallArgs,
-    order: &Order,
-    api_server: &str,
-) -> Result<Option<(String, Manifest)>> {
-    let Some(monitor) = &order.monitor else { return Ok(None) };
+pub fn manifest(site: &Site, args: &InstallArgs, api_server: &str) -> Result<Option<(String, Manifest)>> {
+    let Some(order @ Order { monitor: Some(monitor), .. }) = &args.order else { return Ok(None) };
     let [resources, manifests] = [&site.resource_dir, &site.manifest_dir].map(|dir| dir.display().to_string());
     let mut flags = vec![
         format!("--revision={}", args.revision),

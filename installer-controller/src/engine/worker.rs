@@ -66,6 +66,15 @@ struct Subject<Spec> {
     desired: Desired,
 }
 
+/// Whether the cache can be planned from.
+enum Sight {
+    Clear,
+    /// A watch is listing, or has failed in a way that will pass.
+    Waiting,
+    /// An admin has to fix this.
+    Blind(Problem),
+}
+
 fn now() -> Now {
     Now { wall: chrono::Utc::now(), monotonic: monotonic() }
 }
@@ -120,9 +129,9 @@ impl<O: Operator> Worker<O> {
         };
         let subject = Subject { desired: self.engine.operator.desired(&resource), resource };
         match self.look(&subject) {
-            Ok(()) => {}
-            Err(Some(problem)) => return self.report_blind(&stored, Some(&subject), problem).await,
-            Err(None) => return Ok(None),
+            Sight::Clear => {}
+            Sight::Waiting => return Ok(None),
+            Sight::Blind(problem) => return self.report_blind(&stored, Some(&subject), problem).await,
         }
         match self.step(&stored, &subject).await {
             Err(error) if error.code == Some(403) => {
@@ -176,8 +185,8 @@ impl<O: Operator> Worker<O> {
         self.refusals.next_due().into_iter().chain(retry).min()
     }
 
-    /// Says what to be woken for, and checks that the watches are live. The error is what an admin must fix, if anything.
-    fn look(&mut self, Subject { resource, desired }: &Subject<O::Spec>) -> Result<(), Option<Problem>> {
+    /// Says what to be woken for, and checks that the watches are live.
+    fn look(&mut self, Subject { resource, desired }: &Subject<O::Spec>) -> Sight {
         let world = &mut *self.engine.cache.lock();
         let interest = world.interests.entry(self.key.clone()).or_default();
         (interest.namespace, interest.names) = (desired.namespace.clone(), desired.names());
@@ -191,13 +200,11 @@ impl<O: Operator> Worker<O> {
         {
             match world.feeds.get(&feed) {
                 Some(State::Live(_)) => {}
-                Some(State::Failed(error)) if error.code == Some(403) => return Err(Some(error.clone().into())),
-                Some(_) => return Err(None),
+                Some(State::Failed(error)) if error.code == Some(403) => return Sight::Blind(error.clone().into()),
+                Some(_) => return Sight::Waiting,
                 None => {
-                    return Err(Some(Problem::new(
-                        "InvalidSpec",
-                        format!("this controller does not serve the namespace {}", desired.namespace),
-                    )));
+                    let message = format!("this controller does not serve the namespace {}", desired.namespace);
+                    return Sight::Blind(Problem::new("InvalidSpec", message));
                 }
             }
         }
@@ -205,6 +212,6 @@ impl<O: Operator> Worker<O> {
         if std::mem::replace(&mut self.epoch, world.epoch) != world.epoch {
             self.timers = Timers::default();
         }
-        Ok(())
+        Sight::Clear
     }
 }
