@@ -20,6 +20,9 @@ use tower::{BoxError, ServiceBuilder};
 /// How many requests to have in flight. Each needs a connection, since kube speaks HTTP/1.1 only.
 pub const CONCURRENCY: usize = 6;
 
+/// Many resources can roll out at once, and a TLS handshake costs more than a request.
+const IDLE_CONNECTIONS: usize = 64;
+
 /// A request that did not succeed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{request}: {cause}")]
@@ -125,7 +128,7 @@ impl Api {
         tcp.set_keepalive_retries(Some(3));
         let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
-            .pool_max_idle_per_host(CONCURRENCY)
+            .pool_max_idle_per_host(IDLE_CONNECTIONS)
             .build::<_, Body>(config.rustls_https_connector_with_connector(tcp).map_err(BoxError::from)?);
         let service = ServiceBuilder::new()
             .layer(config.base_uri_layer())
