@@ -221,10 +221,14 @@ impl Simulation {
     async fn replace_mirror(&self, node: &str, deleted: &Value) {
         let Some(digest) = deleted["metadata"]["annotations"][annotation::MIRROR].as_str() else { return };
         let mut running = self.nodes[node].running.lock().await;
-        if running.extract_if(.., |_, (pod, _)| pod.digest() == digest).count() > 0 {
-            drop(running);
-            self.read_manifests(node).await;
+        // It may have been made again already, and replacing that one would start a loop.
+        if let Some(name) = running.iter().find(|(_, (pod, _))| pod.digest() == digest).map(|(name, _)| name.clone())
+            && matches!(self.api.get::<Value>(&pod_path(deleted)).await, Ok(None))
+        {
+            running.remove(&name);
         }
+        drop(running);
+        self.read_manifests(node).await;
     }
 
     async fn poll_manifests(self: Arc<Self>) {
