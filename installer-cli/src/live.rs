@@ -24,6 +24,7 @@ pub enum Author {
 
 pub struct LiveFile {
     pub bytes: Vec<u8>,
+    /// Kept only for the static pod's own file.
     pub pod: Option<Manifest>,
     /// `namespace/name` of the pod that it names, however incomplete the rest is.
     pub full_name: Option<String>,
@@ -40,7 +41,7 @@ impl LiveFile {
         let full_name = first.as_ref().map(manifest::full_name);
         let pod = first.and_then(|pod| Manifest::new(pod).ok());
         let author = pod.as_ref().map_or(Ok(Author::Stranger), |pod| author(site, name, pod))?;
-        Ok(Self { bytes, pod, full_name, author })
+        Ok(Self { bytes, pod: pod.filter(|_| name == site.manifest_name), full_name, author })
     }
 }
 
