@@ -95,7 +95,7 @@ pub struct Delays {
 
 impl Delays {
     /// Counts one more failure and returns the wait after it.
-    pub fn after_failure(&mut self) -> Duration {
+    fn after_failure(&mut self) -> Duration {
         self.failures = self.failures.saturating_add(1);
         self.policy.delay(self.failures)
     }

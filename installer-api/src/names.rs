@@ -7,6 +7,8 @@ use crate::text::short_hash;
 pub const MANIFEST_DIR: &str = "/etc/kubernetes/manifests";
 /// Where revisions are kept on a node, unless told otherwise.
 pub const RESOURCE_DIR: &str = "/etc/kubernetes/static-pod-resources";
+/// The node's program, which the installer's image has on its PATH.
+pub const NODE_PROGRAM: &str = "installer-cli";
 /// The key of the pod's manifest in its ConfigMap.
 pub const POD_KEY: &str = "pod.yaml";
 /// The key of the pod's ConfigMap whose change restarts the pod.
@@ -56,6 +58,7 @@ pub mod annotation {
     pub const WAKE: &str = "staticpod.dev/wake";
 }
 
+const REVISION_STATUS: &str = "revision-status-";
 /// The kubelet's log folder for a pod, `<namespace>_<name>_<uid>`, must fit a file name of 255 bytes.
 const MAX_POD_NAME: usize = 255 - 63 - 36 - 2;
 
@@ -83,12 +86,17 @@ impl Names {
 
     /// The ConfigMap that stands for a revision and owns its objects.
     pub fn revision_status(&self, revision: Revision) -> String {
-        self.copy("revision-status", revision)
+        format!("{}{revision}", self.revision_status_prefix())
+    }
+
+    /// What the names of those begin with.
+    pub fn revision_status_prefix(&self) -> String {
+        self.prefixed(REVISION_STATUS)
     }
 
     /// The revision whose status ConfigMap has this name.
     pub fn parse_revision_status(&self, name: &str) -> Option<Revision> {
-        number(name.strip_prefix(&self.prefix)?.strip_prefix("revision-status-")?).filter(|revision| *revision > 0)
+        number(name.strip_prefix(&self.prefix)?.strip_prefix(REVISION_STATUS)?).filter(|revision| *revision > 0)
     }
 
     /// The installer pod of one node, revision and attempt. The first attempt is 0.
@@ -145,6 +153,16 @@ pub fn monitor(pod: &str) -> String {
 /// The file name of that monitor's manifest, which is also its key in the pod's ConfigMap.
 pub fn monitor_manifest(pod: &str) -> String {
     format!("{}-pod.yaml", monitor(pod))
+}
+
+/// Whether a key of the pod's ConfigMap, or a file, is named as library-go names a manifest.
+pub fn is_pod_file(name: &str) -> bool {
+    name.ends_with("-pod.yaml")
+}
+
+/// Whether a ConfigMap's name may be that of a revision's status, behind any prefix.
+pub fn may_be_revision_status(name: &str) -> bool {
+    name.contains(REVISION_STATUS)
 }
 
 /// Whether `name` is that of the mirror of the static pod `pod` on `node`.

@@ -1,4 +1,4 @@
-//! Delays between failed API calls. This is the one module that uses the `backoff` crate.
+//! Delays between failed API calls. This is the one module here that uses the `backoff` crate.
 
 use std::time::Duration;
 

@@ -21,4 +21,4 @@ pub use install::Installer;
 pub use installer_api::args::InstallArgs;
 pub use installer_api::report::{Reason, Report};
 
-const PROGRAM: &str = "installer-cli";
+const PROGRAM: &str = installer_api::names::NODE_PROGRAM;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use installer_api::manifest::{self, Manifest};
-use installer_api::names::annotation;
+use installer_api::names::{annotation, is_pod_file};
 use installer_api::report::{Reason, Report};
 
 use crate::disk::{self, Result, Staged};
@@ -52,7 +52,7 @@ fn author(site: &Site, name: &str, pod: &Manifest) -> Result<Author> {
         return Ok(Author::OtherSet(other.into()));
     }
     // A copy of one of our manifests under another name is not ours to remove.
-    let could_be_ours = is_main || (name.ends_with("-pod.yaml") && pod.name() != site.pod_name());
+    let could_be_ours = is_main || (is_pod_file(name) && pod.name() != site.pod_name());
     if pod.annotation(annotation::DIGEST).is_some() {
         let is_ours = owner == site.owner.as_deref() && (is_main || site.folder_of(pod).is_some());
         return Ok(match (could_be_ours && is_ours, pod.is_sealed()) {

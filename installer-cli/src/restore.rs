@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use installer_api::Revision;
 use installer_api::manifest::{Manifest, items};
-use installer_api::names::annotation;
+use installer_api::names::{annotation, is_pod_file};
 use installer_api::report::{Reason, Report};
 use installer_api::set::OnFailure;
 
@@ -81,8 +81,7 @@ fn put_back(site: &Site, live: &Live, path: &Path, mut pod: Manifest, stamp: &st
     let mut manifests = Vec::new();
     if let Some(folder) = site.folder_of(&pod).filter(|folder| path == site.copy_in(&folder.name)) {
         let dir = site.resource_dir.join(&folder.name);
-        let is_extra =
-            |name: &String| name.ends_with("-pod.yaml") && *name != site.copy_name() && *name != site.monitor_name();
+        let is_extra = |name: &String| is_pod_file(name) && *name != site.copy_name() && *name != site.monitor_name();
         for name in disk::list(&dir)?.into_iter().map(|(name, _)| name).filter(is_extra) {
             if let Some(mut extra) = read_manifest(&dir.join(&name))? {
                 extra.annotate(annotation::FOLDER, &folder.name);

@@ -44,7 +44,9 @@ pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Nod
         all.push(unpack(line).ok_or_else(|| D::Error::custom(format!("packedNodeStatuses: cannot read {line:?}")))?);
     }
     if !lines.is_empty() {
+        // A writer that knows only `nodeStatuses` leaves stale lines behind, so of two entries the first counts.
         all.sort_by(|left, right| left.node_name.cmp(&right.node_name));
+        all.dedup_by(|later, first| later.node_name == first.node_name);
     }
     Ok(all)
 }
@@ -90,4 +92,25 @@ fn unpack(line: &str) -> Option<NodeStatus> {
         not_ready: read(not_ready)?.unwrap_or(false),
         ..NodeStatus::default()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn lines_join_the_entries_in_order_and_never_replace_one() {
+        let lines = ["a uid 1 2 2 2027-01-02T03:04:05.678Z Halted 3 - true", "b - 1 - 1 - - - - -"];
+        let stored = json!({"nodeStatuses": [{"nodeName": "b", "currentRevision": 2}], "packedNodeStatuses": lines});
+        let first = json!({
+            "nodeName": "a", "nodeUID": "uid", "currentRevision": 1, "targetRevision": 2, "lastFailedRevision": 2,
+            "lastFailedTime": "2027-01-02T03:04:05.678Z", "lastFailedReason": "Halted", "lastFailedCount": 3, "notReady": true,
+        });
+        let status = Status::deserialize(&stored).unwrap();
+        assert_eq!(json!(status.node_statuses), json!([first, stored["nodeStatuses"][0]]));
+        assert_eq!(pack(&status.node_statuses[0]).as_deref(), Some(lines[0]));
+        assert!(Status::deserialize(json!({"packedNodeStatuses": ["a uid x"]})).is_err());
+    }
 }

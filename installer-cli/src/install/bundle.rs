@@ -81,7 +81,7 @@ impl<'a> Bundle<'a> {
         let main = manifest(args, pod, POD_KEY)?;
         let mut extras: Vec<(String, Manifest)> = Vec::new();
         let mut keys_by_pod = BTreeMap::from([(main.full_name(), POD_KEY)]);
-        for key in pod.files().into_keys().filter(|key| key.ends_with("-pod.yaml")) {
+        for key in pod.files().into_keys().filter(|key| names::is_pod_file(key)) {
             let wrong = |problem: String| invalid(args, key)(ManifestError::field("key", problem));
             let (name, extra) = (names::manifest_name(key).map_err(wrong)?, manifest(args, pod, key)?);
             if name == site.manifest_name || name == site.copy_name() {

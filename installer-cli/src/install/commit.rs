@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use installer_api::event::Event;
+use installer_api::names::is_pod_file;
 use installer_api::order::Order;
 
 use super::bundle::Bundle;
@@ -51,7 +52,7 @@ impl StagedInstall {
         });
         let copies: Vec<(String, Vec<u8>)> = copies.collect();
         // A stray file is no reason to replace a folder that a pod has mounted. Another revision's manifest is.
-        let is_stale_copy = |name: &str| name.ends_with("-pod.yaml") && copies.iter().all(|(copy, _)| copy != name);
+        let is_stale_copy = |name: &str| is_pod_file(name) && copies.iter().all(|(copy, _)| copy != name);
         let folder = if bundle.files.is_at(&path, |name| is_beside_inputs(name) && !is_stale_copy(name))? {
             Folder::Present(
                 copies.iter().map(|(name, bytes)| site.stage(&path.join(name), bytes)).collect::<Result<_>>()?,

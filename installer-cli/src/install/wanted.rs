@@ -68,8 +68,8 @@ pub async fn confirm(api: &Api, args: &InstallArgs, own_uid: Option<&str>) -> Re
 ///
 /// An API server may answer an uncached list by reading every pod of the namespace, for each node. So
 /// where the owner's status is read too, only the installer's own pod is read uncached, and the list
-/// comes from the server's cache, as of that pod or later. That misses no later installer: one made
-/// after this pod was first stored in the status as the node's attempt.
+/// comes from the server's cache, as of that pod or later. An installer that a controller has made
+/// since then was first stored in the status as the node's attempt, and is found there.
 async fn installers(api: &Api, args: &InstallArgs, reads_owner: bool) -> Result<Vec<ObjectMeta>> {
     let pods = core_path(&args.namespace, "pods");
     let on_node = format!("{pods}?labelSelector=app%3Dinstaller&fieldSelector=spec.nodeName%3D{}", args.node_name);

@@ -73,7 +73,7 @@ impl Namespace {
     }
 
     pub fn markers_of(&self, names: &Names) -> BTreeMap<Revision, Marker> {
-        let prefix = names.prefixed("revision-status-");
+        let prefix = names.revision_status_prefix();
         let named = self.markers.range(prefix.clone()..).take_while(|(name, _)| name.starts_with(&prefix));
         named.filter_map(|(name, marker)| Some((names.parse_revision_status(name)?, marker.clone()))).collect()
     }

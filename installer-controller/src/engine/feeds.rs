@@ -4,7 +4,7 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use installer_api::client::{Api, ApiError};
 use installer_api::input::Kind;
-use installer_api::watch;
+use installer_api::{names, watch};
 use k8s_openapi::api::core::v1;
 use kube::core::{ApiResource, Object, ObjectMeta};
 use kube::runtime::watcher::{Config, Event};
@@ -38,7 +38,7 @@ pub async fn run(api: Api, cache: Cache, feed: Feed, kind: ApiResource, only: Op
             let slim = |object: ObjectMeta| {
                 let name = object.name.clone().unwrap_or_default();
                 let marker =
-                    (*kind == Kind::ConfigMap && name.contains("revision-status-")).then(|| Marker::of(&object));
+                    (*kind == Kind::ConfigMap && names::may_be_revision_status(&name)).then(|| Marker::of(&object));
                 (version(&object), Some((name, (version(&object), marker))))
             };
             let clear = |world: &mut World| {

@@ -2,14 +2,12 @@
 
 use installer_api::args::flag_for;
 use installer_api::input::Input;
-use installer_api::names::{self, annotation};
+use installer_api::names::{self, NODE_PROGRAM, annotation};
 use installer_api::order::{Monitor, ORDER_VARIABLE, Order, node_security_context};
 use serde_json::{Value, json};
 
 use super::{Options, access};
 use crate::plan::{Desired, Install, Latest, Node, Source};
-
-const PROGRAM: &str = "installer-cli";
 
 pub struct PodMaker<'a> {
     pub options: &'a Options,
@@ -160,7 +158,7 @@ impl PodMaker<'_> {
                     "name": role,
                     "image": self.options.installer_image,
                     "imagePullPolicy": "IfNotPresent",
-                    "command": [PROGRAM, verb],
+                    "command": [NODE_PROGRAM, verb],
                     "args": args,
                     "terminationMessagePolicy": "FallbackToLogsOnError",
                     "resources": { "requests": { "cpu": "10m", "memory": "16Mi" } },
@@ -178,7 +176,7 @@ impl PodMaker<'_> {
         if images.is_empty() {
             return;
         }
-        let copy = format!("/staticpod/{PROGRAM}");
+        let copy = format!("/staticpod/{NODE_PROGRAM}");
         let container = |name: String, image: &str, policy: &str, command: Value| {
             json!({
                 "name": name, "image": image, "imagePullPolicy": policy, "command": command,
@@ -190,7 +188,7 @@ impl PodMaker<'_> {
             "copy".into(),
             &self.options.installer_image,
             "IfNotPresent",
-            json!([PROGRAM, "copy-self", copy]),
+            json!([NODE_PROGRAM, "copy-self", copy]),
         );
         let pulls = images.iter().enumerate().map(|(index, (image, policy))| {
             container(format!("pull-{index}"), image, policy, json!([copy, "--version"]))

@@ -13,7 +13,8 @@ impl Samples {
     pub fn median(&self) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
-        sorted.get(sorted.len() / 2).copied().unwrap_or(f64::NAN)
+        let middle = sorted.get(sorted.len().saturating_sub(1) / 2..=sorted.len() / 2);
+        Self(middle.unwrap_or_default().into()).mean()
     }
 
     pub fn mean(&self) -> f64 {

@@ -41,7 +41,10 @@ pub fn roll(web: &Web, pods: &History, revision: i32) -> Instant {
         let touch = || {
             let metadata = json!({ "uid": stale["metadata"]["uid"], "annotations": { "touch": chrono::Utc::now() } });
             let path = web.scene.path(&format!("pods/{}-node-{node}", web.name));
-            staged.exists() || web.scene.kube.try_merge(&path, &json!({ "metadata": metadata })).is_ok()
+            let refusal =
+                (!staged.exists()).then(|| web.scene.kube.try_merge(&path, &json!({ "metadata": metadata })).err());
+            // Any refusal but for a pod that is gone or new would end the touches early, and raise the floor.
+            refusal.flatten().inspect(|error| assert!(matches!(error.code, Some(404 | 409 | 422)), "{error}")).is_none()
         };
         let began = Instant::now();
         while !stale.is_null() && began.elapsed() < e2e::PATIENCE && touch() {

@@ -82,13 +82,16 @@ impl Trial {
             _ => ["installer-cli", "installer-controller"].map(|name| tools::find(name).unwrap()).into(),
         };
         self.figures.size.0.push(programs.iter().map(|path| path.metadata().unwrap().len() as f64 / 1e6).sum());
-        (0..self.rounds).for_each(|_| self.hand_over());
+        (0..self.rounds.unsigned_abs()).for_each(|round| self.hand_over(round));
         self.figures
     }
 
-    fn hand_over(&mut self) {
+    fn hand_over(&mut self, round: u32) {
         let (scene, standby) = (self.subject.web.scene, self.subject.start());
-        std::thread::sleep(Duration::from_secs(2));
+        // library-go's standby asks at intervals of 26 s or more, so the signals are spread over one.
+        let spread =
+            if matches!(self.subject.mode, Mode::LibraryGo(_)) { Duration::from_secs(15) } else { Duration::ZERO };
+        std::thread::sleep(Duration::from_secs(2) + spread * round);
         let leases = scene.kube.record("coordination.k8s.io/v1", "Lease", Some(&scene.namespace));
         let (old, began) = (leases.versions()[0]["spec"]["holderIdentity"].clone(), Instant::now());
         self.leader.signal(Signal::TERM);
@@ -132,6 +135,8 @@ pub fn run(cluster: &'static Cluster, library_go: Option<&'static Path>, rounds:
         (2..2 + trial.rounds).for_each(|revision| trial.roll(revision));
         trials.push(trial);
     }
+    // What trails the last rollout is not rest.
+    std::thread::sleep(REST / 2);
     let mark = cluster.audit_mark();
     std::thread::sleep(REST);
     let at_rest = cluster.requests_since(mark);

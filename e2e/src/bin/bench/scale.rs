@@ -165,18 +165,20 @@ pub fn run(cluster: &'static Cluster, library_go: Option<&'static Path>, rounds:
         std::thread::sleep(Duration::from_secs(2));
         let before = few.reconciles();
         crowd(few.scene());
-        let (reconciles, start_up) = (few.reconciles() - before, few.restart());
+        let (reconciles, peak) = (few.reconciles() - before, memory(few.controller.id(), "VmHWM").unwrap());
+        let start_up = few.restart();
         few.roll();
         few.print_cost("3 nodes beside 10,000 objects", rounds);
         notes.push(format!(
-            "`{}`: 10,000 unrelated objects and a heartbeat from every node cost {reconciles} reconciles. \
+            "`{}`: 10,000 unrelated objects and a heartbeat from every node cost {reconciles} reconciles, in {peak:.1} MiB. \
              Beside them, the controller is ready in {start_up:.0} ms.",
             mode.name()
         ));
         drop(few);
         let hundred = cluster.nodes.len().min(100);
-        let mut many = Fleet::start(cluster, "many", mode, [1, hundred], &tenth);
-        many.print_cost(&format!("{hundred} nodes"), rounds.min(5));
+        let pace = if mode == Mode::Run { "" } else { ", one at a time" };
+        Fleet::start(cluster, "many", mode, [1, hundred], &tenth)
+            .print_cost(&format!("{hundred} nodes{pace}"), rounds.min(5));
     }
     let mut all = Fleet::start(cluster, "all", Mode::Run, [1, cluster.nodes.len()], &tenth);
     all.print_cost(&format!("{} nodes", all.nodes), rounds.min(3));

@@ -49,8 +49,10 @@ impl<O: Operator> Worker<O> {
     pub(super) async fn write_status(&mut self, stored: &Resource<Value>, status: &Status) -> Result<(), ApiError> {
         let patch =
             json!({ "metadata": { "resourceVersion": stored.metadata.resource_version }, "status": status.to_patch() });
-        let written: Written =
-            self.engine.api.merge(&format!("{}/status", self.path(&stored.metadata)), &patch).await?;
+        // A CRD that lacks the field for packed entries must refuse the write, and not drop them.
+        let validation = if status.node_statuses.len() > Status::LARGE { "?fieldValidation=Strict" } else { "" };
+        let path = format!("{}/status{validation}", self.path(&stored.metadata));
+        let written: Written = self.engine.api.merge(&path, &patch).await?;
         self.unseen.push((Feed::Resources(stored.metadata.namespace.clone()), version(&written.metadata)));
         Ok(())
     }

@@ -161,7 +161,7 @@ impl Guards {
                     "name": "guard",
                     "image": self.image,
                     "imagePullPolicy": "IfNotPresent",
-                    "command": ["installer-cli", "idle"],
+                    "command": [installer_api::names::NODE_PROGRAM, "idle"],
                     "resources": { "requests": { "cpu": "10m", "memory": "5Mi" } },
                     "readinessProbe": {
                         "httpGet": { "scheme": "HTTPS", "host": operand, "port": port, "path": path },
