@@ -225,17 +225,36 @@ fn s33_one_old_failure_does_not_keep_everything() {
 }
 
 #[test]
-fn touches_of_a_stale_mirror_pod_are_bounded() {
+fn touches_of_a_stale_mirror_pod_are_bounded_and_cost_one_plan_each() {
     let mut cluster = Cluster::new(&["a"], 1, 2);
     cluster.step();
     cluster.end_installers(Phase::Succeeded, "");
-    let mut touches = 0;
+    let (mut touches, mut plans) = (0, 0);
     while cluster.elapsed < Duration::from_secs(200) {
         let plan = cluster.step();
         touches += plan.actions.iter().filter(|action| **action == Action::Wake("web-a".into())).count();
+        plans += 1;
         cluster.elapsed += plan.wake_after.unwrap();
     }
-    assert!((10..40).contains(&touches), "{touches}");
+    assert!((10..40).contains(&touches) && plans < touches + 6, "{touches} touches in {plans} plans");
+}
+
+#[test]
+fn a_kubelet_with_many_installers_to_start_is_touched_less() {
+    let touches_beside = |others: usize| {
+        let mut cluster = Cluster::new(&["a"], 1, 2);
+        let other = |index| Pod { name: format!("set-{index}-installer-1-a"), ..Pod::default() };
+        cluster.pods.get_mut("a").unwrap().extend((0..others).map(other));
+        cluster.step();
+        let mut touches = 0;
+        while cluster.elapsed < Duration::from_secs(3) {
+            let plan = cluster.step();
+            touches += plan.actions.len();
+            cluster.elapsed += plan.wake_after.unwrap();
+        }
+        touches
+    };
+    assert_eq!([0, 3, 50].map(touches_beside), [10, 10, 1]);
 }
 
 #[test]
