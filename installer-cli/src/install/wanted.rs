@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use installer_api::args::InstallArgs;
 use installer_api::client::{Api, core_path};
+use installer_api::names::SET_LABEL;
 use installer_api::order::{Order, Peers};
 use installer_api::report::{Reason, Report};
 use installer_api::retry::until_answered;
@@ -64,7 +65,7 @@ pub async fn confirm(api: &Api, args: &InstallArgs, own_uid: Option<&str>) -> Re
     }
 }
 
-/// The node's installer pods.
+/// This static pod's installers on the node.
 ///
 /// An API server may answer an uncached list by reading every pod of the namespace, for each node. So
 /// where the owner's status is read too, only the installer's own pod is read uncached, and the list
@@ -72,7 +73,9 @@ pub async fn confirm(api: &Api, args: &InstallArgs, own_uid: Option<&str>) -> Re
 /// since then was first stored in the status as the node's attempt, and is found there.
 async fn installers(api: &Api, args: &InstallArgs, reads_owner: bool) -> Result<Vec<ObjectMeta>> {
     let pods = core_path(&args.namespace, "pods");
-    let on_node = format!("{pods}?labelSelector=app%3Dinstaller&fieldSelector=spec.nodeName%3D{}", args.node_name);
+    let of_set = args.set.as_ref().map(|set| format!(",{SET_LABEL}%3D{set}")).unwrap_or_default();
+    let on_node =
+        format!("{pods}?labelSelector=app%3Dinstaller{of_set}&fieldSelector=spec.nodeName%3D{}", args.node_name);
     let list = |path: String| async move {
         let path = &path;
         let pods = until_answered(api, |api| async move { api.list::<Object>(path).await }).await?;
