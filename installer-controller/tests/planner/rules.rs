@@ -284,7 +284,8 @@ fn the_status_of_5000_nodes_is_well_inside_etcds_limit_however_they_fail() {
         (0..5000).map(|index| format!("ip-10-100-{index:04}.us-west-2.compute.internal")).collect();
     let check = |cluster: &Cluster| {
         let stored = serde_json::to_vec(&cluster.status).unwrap();
-        assert!(stored.len() < 900_000, "{} bytes, of the 1,572,864 that etcd takes", stored.len());
+        println!("{} bytes, of the 1,572,864 that etcd takes", stored.len());
+        assert!(stored.len() < 900_000);
         assert!(serde_json::from_slice::<Status>(&stored).unwrap() == cluster.status);
     };
     let mut cluster = Cluster::new(&names, 1, 1);

@@ -12,7 +12,7 @@ mod upkeep;
 
 use std::path::PathBuf;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use e2e::cluster::Cluster;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -30,6 +30,7 @@ enum Part {
 }
 
 #[derive(Parser)]
+#[command(name = "bench")]
 struct Args {
     #[arg(value_enum, default_values = ["node", "rollout"])]
     parts: Vec<Part>,
@@ -37,25 +38,41 @@ struct Args {
     #[arg(long, value_name = "FILE")]
     library_go: Option<PathBuf>,
     /// Rollouts of ours to time; library-go gets at most three
-    #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(i32).range(1..))]
+    #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(i32).range(2..))]
     rounds: i32,
     /// The most nodes in the scale part
-    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(3..))]
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(100..))]
     nodes: u16,
 }
 
+impl Args {
+    /// Why these arguments cannot be measured on this kind of node.
+    fn conflict(&self, is_real: bool) -> Option<&'static str> {
+        let has = |part| self.parts.contains(&part);
+        let is_usable =
+            |program: &PathBuf| program.is_absolute() && program.is_file() && program.ends_with("library-go");
+        let needs_kubelets = has(Part::Unwoken) || (has(Part::Rollout) && self.library_go.is_some());
+        if !self.library_go.as_ref().is_none_or(is_usable) {
+            Some("--library-go must be the full path of a file that exists and is named library-go")
+        } else if has(Part::Scale) && has(Part::Rollout) {
+            Some("rollout needs three nodes, so run scale apart")
+        } else if is_real && (has(Part::Scale) || has(Part::History)) {
+            Some("scale and history need E2E_NODES=simulated")
+        } else if !is_real && needs_kubelets {
+            Some("unwoken and library-go's rollouts need real kubelets; run as root, without E2E_NODES=simulated")
+        } else {
+            None
+        }
+    }
+}
+
 fn main() {
-    let Args { mut parts, library_go, rounds, nodes } = Args::parse();
-    let (is_real, library_go) = (e2e::sandbox::has_real_nodes(), library_go.map(|path| &*path.leak()));
-    let is_scale = parts.contains(&Part::Scale);
-    assert!(!is_real || !is_scale && !parts.contains(&Part::History), "scale and history need E2E_NODES=simulated");
-    assert!(is_real || !parts.contains(&Part::Unwoken), "unwoken needs real kubelets, and so root");
-    assert!(is_real || library_go.is_none() || !parts.contains(&Part::Rollout), "rollouts of library-go need root");
-    assert!(!is_scale || !parts.contains(&Part::Rollout), "rollout needs three nodes, so run scale apart");
-    assert!(
-        library_go.is_none_or(|program| program.is_absolute() && program.is_file()),
-        "give the full path of --library-go"
-    );
+    let args = Args::parse();
+    if let Some(problem) = args.conflict(e2e::sandbox::has_real_nodes()) {
+        Args::command().error(clap::error::ErrorKind::ArgumentConflict, problem).exit();
+    }
+    let Args { mut parts, library_go, rounds, nodes } = args;
+    let (is_scale, library_go) = (parts.contains(&Part::Scale), library_go.map(|path| &*path.leak()));
     let cluster = Cluster::start(if is_scale { nodes.into() } else { 3 });
     let cores = std::thread::available_parallelism().unwrap();
     let build = if cfg!(debug_assertions) { "debug" } else { "release" };

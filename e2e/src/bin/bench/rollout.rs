@@ -57,6 +57,7 @@ impl Trial {
     fn roll(&mut self, revision: i32) {
         let Self { subject, figures, .. } = self;
         let (cluster, history) = (subject.web.scene.cluster, subject.record());
+        eprintln!("{}: revision {revision}", subject.mode.name());
         settle(revision);
         let mark = cluster.audit_mark();
         figures.timings.add(&subject.web, revision, |_| {
@@ -146,6 +147,8 @@ pub fn run(cluster: &'static Cluster, library_go: Option<&'static Path>, rounds:
         let names = Mode::all(library_go).into_iter().map(Mode::name);
         let others = names.zip(all.iter().map(|figures| &figures.timings));
         phases::print(&Vec::from_iter([("The kubelet alone", &floor)].into_iter().chain(others)));
+    } else {
+        println!("\nThe floor and the phases are skipped: they need real kubelets.");
     }
 }
 

@@ -175,10 +175,8 @@ pub fn run(cluster: &'static Cluster, library_go: Option<&'static Path>, rounds:
             mode.name()
         ));
         drop(few);
-        let hundred = cluster.nodes.len().min(100);
         let pace = if mode == Mode::Run { "" } else { ", one at a time" };
-        Fleet::start(cluster, "many", mode, [1, hundred], &tenth)
-            .print_cost(&format!("{hundred} nodes{pace}"), rounds.min(5));
+        Fleet::start(cluster, "many", mode, [1, 100], &tenth).print_cost(&format!("100 nodes{pace}"), rounds.min(5));
     }
     let mut all = Fleet::start(cluster, "all", Mode::Run, [1, cluster.nodes.len()], &tenth);
     all.print_cost(&format!("{} nodes", all.nodes), rounds.min(3));
@@ -196,7 +194,7 @@ fn print_steps(cluster: &'static Cluster, library_go: Option<&'static Path>, rou
     header(&["One node's step", "Among 3, ms", "Requests", "Among 100, ms", "Requests"]);
     for mode in Mode::all(library_go) {
         let among = |nodes: usize| {
-            let mut fleet = Fleet::start(cluster, "steps", mode, [1, nodes.min(cluster.nodes.len())], &json!({}));
+            let mut fleet = Fleet::start(cluster, "steps", mode, [1, nodes], &json!({}));
             let steps = match mode {
                 Mode::LibraryGo(_) => fleet.steps(3),
                 _ if nodes == 3 => (0..rounds).flat_map(|_| fleet.steps(3)).collect(),
