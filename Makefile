@@ -1,10 +1,10 @@
 # Each target sets up what it needs, and says what it installs. As root the test cluster has real
 # kubelets; otherwise, or with E2E_NODES=simulated, its nodes are simulated.
 
-# A folder of OpenShift's own CRDs. Without one, the tests use a stand-in with the same rules.
+# A directory of OpenShift's own CRDs. Without one, the tests use a stand-in with the same rules.
 OPENSHIFT_CRDS ?= $(abspath $(wildcard ../shared/openshift))
 CRDS = $(if $(OPENSHIFT_CRDS),OPENSHIFT_CRDS=$(OPENSHIFT_CRDS))
-# LIBRARY_GO=FILE measures that program in the same run.
+# LIBRARY_GO=FILE measures that binary in the same run.
 BENCH = $(CRDS) cargo run --release -p e2e --bin bench -- $(if $(LIBRARY_GO),--library-go $(abspath $(LIBRARY_GO)))
 
 .PHONY: demo test lint bench bench-scale generate dist check-packages

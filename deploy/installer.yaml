@@ -89,8 +89,8 @@ spec:
                 type: string
               manifestName:
                 description: >-
-                  The file in the manifest folder, for taking over an existing pod. The default
-                  is the set's name followed by -pod.yaml. It cannot change.
+                  The file in the manifest directory, for taking over an existing pod. The
+                  default is the set's name followed by -pod.yaml. It cannot change.
                 maxLength: 200
                 nullable: true
                 pattern: ^[A-Za-z0-9_][A-Za-z0-9._-]*$
@@ -210,7 +210,7 @@ spec:
                 type: array
               startupMonitor:
                 description: >-
-                  Whether the node judges a new pod and falls back by itself, with no API server.
+                  Whether the node checks a new pod and falls back by itself, with no API server.
                   The default is true for a system-node-critical pod on the host network with an
                   httpGet or tcpSocket probe.
                 nullable: true
@@ -352,8 +352,13 @@ spec:
                     notReady:
                       description: Set while the node is unreachable or has no Ready pod.
                       type: boolean
+                    removing:
+                      description: Set while the pod is being removed from a node that is no longer selected.
+                      type: boolean
                     targetRevision:
-                      description: The revision that the node is moving to, while it has its turn.
+                      description: >-
+                        The revision that the node is moving to, while it holds a slot of
+                        maxUnavailable.
                       format: int32
                       nullable: true
                       type: integer
@@ -382,6 +387,34 @@ spec:
                   lastFailedCount, lastFallbackCount and notReady, with "-" for an absent one.
                 items:
                   type: string
+                type: array
+              revisionStatuses:
+                description: What has become of the revisions that are kept, oldest first.
+                items:
+                  description: What has become of one revision.
+                  properties:
+                    nodeName:
+                      description: The node on which it failed.
+                      nullable: true
+                      type: string
+                    phase:
+                      description: Failed means that its pod has failed on a node, so that no other node gets it.
+                      enum:
+                      - Failed
+                      type: string
+                    revision:
+                      description: The revision's number.
+                      format: int32
+                      type: integer
+                    since:
+                      description: When it entered that phase.
+                      format: date-time
+                      type: string
+                  required:
+                  - phase
+                  - revision
+                  - since
+                  type: object
                 type: array
               updatedNodes:
                 description: How many of them are at the latest revision.

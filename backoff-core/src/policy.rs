@@ -27,10 +27,18 @@ pub enum PolicyError {
 
 impl Policy {
     /// For a failed installer: 15 s, 22.5 s and so on, up to ten minutes.
-    pub const INSTALLER: Self = Self { initial: Duration::from_secs(10), factor: 1.5, max: Duration::from_mins(10) };
+    pub const INSTALLER: Self = Self {
+        initial: Duration::from_secs(10),
+        factor: 1.5,
+        max: Duration::from_mins(10),
+    };
 
     /// For a revision that had to be undone, where each try costs an outage: 20 min, 40 min, up to two hours.
-    pub const FALLBACK: Self = Self { initial: Duration::from_mins(10), factor: 2.0, max: Duration::from_hours(2) };
+    pub const FALLBACK: Self = Self {
+        initial: Duration::from_mins(10),
+        factor: 2.0,
+        max: Duration::from_hours(2),
+    };
 
     /// Builds a policy, unless its delay would be zero, shrink or start above its cap.
     pub fn new(initial: Duration, factor: f64, max: Duration) -> Result<Self, PolicyError> {
@@ -41,7 +49,11 @@ impl Policy {
         } else if max < initial {
             Err(PolicyError::MaxBelowInitial)
         } else {
-            Ok(Self { initial, factor, max })
+            Ok(Self {
+                initial,
+                factor,
+                max,
+            })
         }
     }
 
@@ -51,7 +63,8 @@ impl Policy {
             return Duration::ZERO;
         }
         let seconds = self.initial.as_secs_f64() * self.factor.powf(failures.into());
-        Duration::try_from_secs_f64(seconds).map_or(self.max, |delay| delay.clamp(self.initial, self.max))
+        Duration::try_from_secs_f64(seconds)
+            .map_or(self.max, |delay| delay.clamp(self.initial, self.max))
     }
 
     /// The cap.
@@ -61,7 +74,10 @@ impl Policy {
 
     /// This policy with a failure count of its own, for use with the `backoff` crate.
     pub fn delays(self) -> Delays {
-        Delays { policy: self, failures: 0 }
+        Delays {
+            policy: self,
+            failures: 0,
+        }
     }
 }
 
@@ -81,7 +97,13 @@ struct Unchecked {
 impl TryFrom<Unchecked> for Policy {
     type Error = PolicyError;
 
-    fn try_from(Unchecked { initial, factor, max }: Unchecked) -> Result<Self, PolicyError> {
+    fn try_from(
+        Unchecked {
+            initial,
+            factor,
+            max,
+        }: Unchecked,
+    ) -> Result<Self, PolicyError> {
         Self::new(initial, factor, max)
     }
 }

@@ -21,15 +21,32 @@ fn the_default_starts_at_15_s_and_is_capped_from_the_11th_failure() {
 
 #[test]
 fn a_fallback_waits_20_minutes_and_at_most_two_hours() {
-    assert_eq!([1, 2, 3, 4, 24].map(|count| Policy::FALLBACK.delay(count).as_secs() / 60), [20, 40, 80, 120, 120]);
+    assert_eq!(
+        [1, 2, 3, 4, 24].map(|count| Policy::FALLBACK.delay(count).as_secs() / 60),
+        [20, 40, 80, 120, 120]
+    );
 }
 
 #[test]
 fn a_new_revision_starts_at_once_and_counts_from_zero() {
-    let failures = Failures::record(Some(Failures { revision: 4, count: 29, last_at: NOW }), 4, NOW);
+    let failures = Failures::record(
+        Some(Failures {
+            revision: 4,
+            count: 29,
+            last_at: NOW,
+        }),
+        4,
+        NOW,
+    );
     assert_eq!(failures.count, 30);
-    assert_eq!(failures.verdict(&Policy::INSTALLER, 4, NOW), Verdict::At(NOW + TimeDelta::minutes(10)));
-    assert_eq!(failures.verdict(&Policy::INSTALLER, 4, NOW + TimeDelta::minutes(10)), Verdict::Now);
+    assert_eq!(
+        failures.verdict(&Policy::INSTALLER, 4, NOW),
+        Verdict::At(NOW + TimeDelta::minutes(10))
+    );
+    assert_eq!(
+        failures.verdict(&Policy::INSTALLER, 4, NOW + TimeDelta::minutes(10)),
+        Verdict::Now
+    );
     assert_eq!(failures.verdict(&Policy::INSTALLER, 5, NOW), Verdict::Now);
     assert_eq!(Failures::record(Some(failures), 5, NOW).count, 1);
 }
@@ -38,27 +55,52 @@ fn a_new_revision_starts_at_once_and_counts_from_zero() {
 fn the_backoff_trait_follows_the_policy_and_resets() {
     let mut delays = Policy::INSTALLER.delays();
     assert_eq!(delays.next_backoff(), Some(15 * SECOND));
-    assert_eq!(std::iter::from_fn(|| delays.next_backoff()).nth(1000), Some(600 * SECOND));
+    assert_eq!(
+        std::iter::from_fn(|| delays.next_backoff()).nth(1000),
+        Some(600 * SECOND)
+    );
     delays.reset();
     assert_eq!(delays.next_backoff(), Some(15 * SECOND));
 }
 
 #[test]
 fn nonsense_policies_are_refused() {
-    assert_eq!(Policy::new(Duration::ZERO, 2.0, SECOND), Err(PolicyError::ZeroInitial));
-    assert_eq!(Policy::new(2 * SECOND, 2.0, SECOND), Err(PolicyError::MaxBelowInitial));
+    assert_eq!(
+        Policy::new(Duration::ZERO, 2.0, SECOND),
+        Err(PolicyError::ZeroInitial)
+    );
+    assert_eq!(
+        Policy::new(2 * SECOND, 2.0, SECOND),
+        Err(PolicyError::MaxBelowInitial)
+    );
     for factor in [0.99, 0.0, -2.0, f64::NAN, f64::INFINITY] {
-        assert!(matches!(Policy::new(SECOND, factor, SECOND), Err(PolicyError::Factor(_))), "{factor}");
+        assert!(
+            matches!(
+                Policy::new(SECOND, factor, SECOND),
+                Err(PolicyError::Factor(_))
+            ),
+            "{factor}"
+        );
     }
     let mut stored = serde_json::to_value(Policy::INSTALLER).unwrap();
-    assert_eq!(serde_json::from_value::<Policy>(stored.clone()).unwrap(), Policy::INSTALLER);
+    assert_eq!(
+        serde_json::from_value::<Policy>(stored.clone()).unwrap(),
+        Policy::INSTALLER
+    );
     stored["factor"] = 0.5.into();
     assert!(serde_json::from_value::<Policy>(stored).is_err());
 }
 
 fn policies() -> impl Strategy<Value = Policy> {
-    let max = prop_oneof![(0..10_000_000u64).prop_map(Duration::from_millis), Just(Duration::MAX)];
-    (1..100_000u64, prop_oneof![Just(1.0), 1.0..4.0, Just(f64::MAX)], max)
+    let max = prop_oneof![
+        (0..10_000_000u64).prop_map(Duration::from_millis),
+        Just(Duration::MAX)
+    ];
+    (
+        1..100_000u64,
+        prop_oneof![Just(1.0), 1.0..4.0, Just(f64::MAX)],
+        max,
+    )
         .prop_filter_map("cap below the start", |(initial, factor, max)| {
             Policy::new(Duration::from_millis(initial), factor, max).ok()
         })

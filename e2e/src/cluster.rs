@@ -47,46 +47,83 @@ pub fn http_get(address: &str, path: &str) -> Option<String> {
 }
 
 pub fn http(address: &str, request: &str) -> Option<String> {
-    let mut stream = TcpStream::connect_timeout(&address.parse().unwrap(), Duration::from_secs(2)).ok()?;
+    let mut stream =
+        TcpStream::connect_timeout(&address.parse().unwrap(), Duration::from_secs(2)).ok()?;
     stream.set_read_timeout(Some(Duration::from_secs(5))).ok()?;
     stream.write_all(request.as_bytes()).ok()?;
     let mut reply = String::new();
     stream.read_to_string(&mut reply).ok()?;
     let (head, body) = reply.split_once("\r\n\r\n")?;
-    head.lines().next()?.contains(" 200 ").then(|| body.to_owned())
+    head.lines()
+        .next()?
+        .contains(" 200 ")
+        .then(|| body.to_owned())
 }
 
 impl Cluster {
-    /// Enters the sandbox, and starts a cluster there that lasts as long as the program.
+    /// Enters the sandbox, and starts a cluster there that lasts as long as the binary.
     pub fn start(node_count: usize) -> &'static Self {
         let (dir, is_real) = (sandbox::enter(), sandbox::has_real_nodes());
-        let nodes: Vec<String> = (0..node_count).map(|index| format!("node-{index}")).collect();
+        let nodes: Vec<String> = (0..node_count)
+            .map(|index| format!("node-{index}"))
+            .collect();
         let kubelets = is_real.then(|| Kubelets::new(&dir, &nodes));
-        let control_plane = Arc::new(ControlPlane::new(&dir, is_real, if is_real { &nodes } else { &[] }));
-        ["etcd", "kube-apiserver"].into_iter().for_each(|program| control_plane.start(program));
+        let control_plane = Arc::new(ControlPlane::new(
+            &dir,
+            is_real,
+            if is_real { &nodes } else { &[] },
+        ));
+        for binary in ["etcd", "kube-apiserver"] {
+            control_plane.start(binary);
+        }
         let kube = Kube::new(&dir.join("admin.conf"));
         await_api(&kube);
-        ["kube-controller-manager", "kube-scheduler"].into_iter().for_each(|program| control_plane.start(program));
+        for binary in ["kube-controller-manager", "kube-scheduler"] {
+            control_plane.start(binary);
+        }
         let kind = match kubelets {
             Some(kubelets) => Nodes::Real(kubelets),
-            None => Nodes::Simulated(Simulation::start(&dir, &kube.0, control_plane.clone(), &nodes)),
+            None => Nodes::Simulated(Simulation::start(
+                &dir,
+                &kube.0,
+                control_plane.clone(),
+                &nodes,
+            )),
         };
-        let this = Box::leak(Box::new(Self { dir, kube, nodes, control_plane, kind }));
+        let this = Box::leak(Box::new(Self {
+            dir,
+            kube,
+            nodes,
+            control_plane,
+            kind,
+        }));
         if is_real {
-            this.nodes.iter().for_each(|node| this.kubelets().power_on(node));
-            this.load(&Image::busybox().archive(&[image::PAUSE, image::WEB, image::WEB_2], &["sleep", "2147483647"]));
+            for node in this.nodes.iter() {
+                this.kubelets().power_on(node);
+            }
+            this.load(&Image::busybox().archive(
+                &[image::PAUSE, image::WEB, image::WEB_2],
+                &["sleep", "2147483647"],
+            ));
             this.load(&Image::product(&this.dir.join("bin")).archive(&[image::INSTALLER], &[]));
-            this.nodes.iter().for_each(|node| this.await_node(node, true));
+            for node in this.nodes.iter() {
+                this.await_node(node, true);
+            }
         }
         this.label_nodes();
-        this.kube.install_crd(&installer_api::set::crd());
+        this.kube.install_crd(&installer_api::resource::crd());
         this
     }
 
     pub fn label_nodes(&self) {
         let labels = &json!({ "metadata": { "labels": { "node-role.kubernetes.io/control-plane": "", "node-role.kubernetes.io/master": "" } } });
         let label = |node| async move {
-            _ = self.kube.0.merge::<Value>(&format!("/api/v1/nodes/{node}"), labels).await.unwrap()
+            _ = self
+                .kube
+                .0
+                .merge(&format!("/api/v1/nodes/{node}"), labels)
+                .await
+                .unwrap()
         };
         RUNTIME.block_on(futures::stream::iter(&self.nodes).for_each_concurrent(8, label));
     }
@@ -95,9 +132,15 @@ impl Cluster {
     pub fn describe(&self) -> String {
         match self.kind {
             Nodes::Real(_) => {
-                format!("{} real kubelets on cgroup v{}", self.nodes.len(), crate::nodes::cgroup::version())
+                format!(
+                    "{} real kubelets on cgroup v{}",
+                    self.nodes.len(),
+                    crate::nodes::cgroup::version()
+                )
             }
-            Nodes::Simulated(_) => format!("{} simulated nodes on a real API server", self.nodes.len()),
+            Nodes::Simulated(_) => {
+                format!("{} simulated nodes on a real API server", self.nodes.len())
+            }
         }
     }
 
@@ -111,7 +154,9 @@ impl Cluster {
 
     pub fn load(&self, archive: &[u8]) {
         std::thread::scope(|scope| {
-            self.nodes.iter().for_each(|node| _ = scope.spawn(|| self.kubelets().load(node, archive)))
+            self.nodes
+                .iter()
+                .for_each(|node| _ = scope.spawn(|| self.kubelets().load(node, archive)))
         });
     }
 
@@ -137,7 +182,9 @@ impl Cluster {
             let node = self.kube.get(&format!("/api/v1/nodes/{node}"));
             items(&node["status"]["conditions"])
                 .iter()
-                .any(|condition| condition["type"] == "Ready" && (condition["status"] == "True") == is_ready)
+                .any(|condition| {
+                    condition["type"] == "Ready" && (condition["status"] == "True") == is_ready
+                })
         });
     }
 
@@ -150,24 +197,39 @@ impl Cluster {
         self.dir.join("admin.conf")
     }
 
-    /// A program with the admin's kubeconfig.
-    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command.env("KUBECONFIG", self.admin_config()).env("KUBECACHEDIR", self.dir.join("kubectl-cache"));
+    /// A binary with the admin's kubeconfig.
+    pub fn command(&self, binary: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(binary);
+        command
+            .env("KUBECONFIG", self.admin_config())
+            .env("KUBECACHEDIR", self.dir.join("kubectl-cache"));
         command
     }
 
     /// A kubeconfig that works outside the sandbox.
     pub fn expose(&self) -> PathBuf {
-        let port = RUNTIME.block_on(sandbox::expose(&self.dir, self.control_plane.address.clone()));
-        let (inside, path) = (std::fs::read_to_string(self.admin_config()).unwrap(), self.dir.join("kubeconfig"));
-        std::fs::write(&path, inside.replace(&self.control_plane.address, &format!("127.0.0.1:{port}"))).unwrap();
+        let port = RUNTIME.block_on(sandbox::expose(
+            &self.dir,
+            self.control_plane.address.clone(),
+        ));
+        let (inside, path) = (
+            std::fs::read_to_string(self.admin_config()).unwrap(),
+            self.dir.join("kubeconfig"),
+        );
+        std::fs::write(
+            &path,
+            inside.replace(&self.control_plane.address, &format!("127.0.0.1:{port}")),
+        )
+        .unwrap();
         path
     }
 
     /// How far the audit log has got. It holds the requests of all but the admin and the nodes.
     pub fn audit_mark(&self) -> u64 {
-        self.dir.join("audit.log").metadata().map_or(0, |log| log.len())
+        self.dir
+            .join("audit.log")
+            .metadata()
+            .map_or(0, |log| log.len())
     }
 
     /// The requests since `mark`, each once. A watch counts when it starts.
@@ -176,7 +238,9 @@ impl Cluster {
         std::io::Seek::seek(&mut log, std::io::SeekFrom::Start(mark)).unwrap();
         let entries = std::io::BufRead::lines(std::io::BufReader::new(log))
             .filter_map(|line| serde_json::from_str::<Value>(&line.ok()?).ok());
-        entries.filter(|entry| (entry["verb"] == "watch") == (entry["stage"] == "ResponseStarted")).collect()
+        entries
+            .filter(|entry| (entry["verb"] == "watch") == (entry["stage"] == "ResponseStarted"))
+            .collect()
     }
 }
 
@@ -185,7 +249,9 @@ fn await_api(kube: &Kube) {
         RUNTIME.block_on(async {
             tokio::time::timeout(
                 Duration::from_secs(2),
-                kube.0.client().request_text(http::Request::get("/readyz").body(Vec::new()).unwrap()),
+                kube.0
+                    .client()
+                    .request_text(http::Request::get("/readyz").body(Vec::new()).unwrap()),
             )
             .await
         })

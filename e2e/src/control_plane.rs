@@ -27,31 +27,52 @@ impl ControlPlane {
         let write = |name: &str, text: String| std::fs::write(dir.join(name), text).unwrap();
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        authority.distinguished_name.push(DnType::CommonName, "e2e-ca");
-        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        authority
+            .distinguished_name
+            .push(DnType::CommonName, "e2e-ca");
+        let authority =
+            CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
         let (serving, accounts) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
         let names = [API_ADDRESS.into(), "127.0.0.1".into(), address_of(0)];
         write("ca.crt", authority.pem());
-        write("serving.crt", CertificateParams::new(names).unwrap().signed_by(&serving, &authority).unwrap().pem());
+        write(
+            "serving.crt",
+            CertificateParams::new(names)
+                .unwrap()
+                .signed_by(&serving, &authority)
+                .unwrap()
+                .pem(),
+        );
         write("serving.key", serving.serialize_pem());
         write("accounts.key", accounts.serialize_pem());
         write("accounts.pub", accounts.public_key_pem());
         let rules = json!([{ "level": "None", "users": ["admin", "system:apiserver"] }, { "level": "None", "userGroups": ["system:nodes"] }, { "level": "Metadata" }]);
         write("audit.json", json!({ "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules }).to_string());
 
-        let (address, etcd) = match is_real {
-            true => (format!("{API_ADDRESS}:443"), format!("{HUB_ADDRESS}:2379")),
-            false => (format!("127.0.0.1:{}", free_port()), format!("127.0.0.1:{}", free_port())),
+        let (address, etcd) = if is_real {
+            (format!("{API_ADDRESS}:443"), format!("{HUB_ADDRESS}:2379"))
+        } else {
+            (
+                format!("127.0.0.1:{}", free_port()),
+                format!("127.0.0.1:{}", free_port()),
+            )
         };
-        let this =
-            Self { dir: dir.into(), address, etcd_url: format!("http://{etcd}"), is_real, running: Mutex::default() };
+        let this = Self {
+            dir: dir.into(),
+            address,
+            etcd_url: format!("http://{etcd}"),
+            is_real,
+            running: Mutex::default(),
+        };
         // `operator` has the admin's rights, and unlike the admin it is audited.
-        let admins = ["admin", "operator"].map(|name| (name.to_owned(), name.to_owned(), "system:masters"));
+        let admins =
+            ["admin", "operator"].map(|name| (name.to_owned(), name.to_owned(), "system:masters"));
         let mut tokens = String::new();
-        for (file, user, group) in admins
-            .into_iter()
-            .chain(kubelets.iter().map(|node| (node.clone(), format!("system:node:{node}"), "system:nodes")))
-        {
+        for (file, user, group) in admins.into_iter().chain(
+            kubelets
+                .iter()
+                .map(|node| (node.clone(), format!("system:node:{node}"), "system:nodes")),
+        ) {
             let token = KeyPair::generate()
                 .unwrap()
                 .serialize_der()
@@ -92,14 +113,20 @@ impl ControlPlane {
              --token-auth-file=DIR/tokens.csv --service-account-key-file=DIR/accounts.pub --service-account-signing-key-file=DIR/accounts.key",
             self.etcd_url
         );
-        flags.split(' ').map(|flag| flag.replace("DIR", dir)).collect()
+        flags
+            .split(' ')
+            .map(|flag| flag.replace("DIR", dir))
+            .collect()
     }
 
-    pub fn start(&self, program: &'static str) {
+    pub fn start(&self, binary: &'static str) {
         let dir = self.dir.display();
-        let client =
-            vec![format!("--kubeconfig={dir}/admin.conf"), "--leader-elect=false".into(), "--secure-port=0".into()];
-        let flags = match program {
+        let client = vec![
+            format!("--kubeconfig={dir}/admin.conf"),
+            "--leader-elect=false".into(),
+            "--secure-port=0".into(),
+        ];
+        let flags = match binary {
             "etcd" => vec![
                 format!("--data-dir={dir}/etcd"),
                 format!("--listen-client-urls={}", self.etcd_url),
@@ -118,7 +145,11 @@ impl ControlPlane {
                     format!("--audit-log-path={dir}/audit.log"),
                     "--audit-log-maxsize=10000".into(),
                 ];
-                self.api_flags(&dir.to_string()).into_iter().chain(place).chain(audit).collect()
+                self.api_flags(&dir.to_string())
+                    .into_iter()
+                    .chain(place)
+                    .chain(audit)
+                    .collect()
             }
             "kube-controller-manager" => {
                 // Simulated nodes send no heartbeats. Real ones send them often, so that a dead one shows soon.
@@ -140,15 +171,18 @@ impl ControlPlane {
             }
             _ => client,
         };
-        let process = Process::start(Command::new(program).args(flags), &self.dir.join(format!("{program}.log")));
-        self.running.lock().unwrap().insert(program, process);
+        let process = Process::start(
+            Command::new(binary).args(flags),
+            &self.dir.join(format!("{binary}.log")),
+        );
+        self.running.lock().unwrap().insert(binary, process);
     }
 
-    pub fn id(&self, program: &str) -> u32 {
-        self.running.lock().unwrap()[program].id()
+    pub fn id(&self, binary: &str) -> u32 {
+        self.running.lock().unwrap()[binary].id()
     }
 
-    pub fn stop(&self, program: &str) {
-        self.running.lock().unwrap().remove(program);
+    pub fn stop(&self, binary: &str) {
+        self.running.lock().unwrap().remove(binary);
     }
 }

@@ -17,7 +17,7 @@ pub const PAUSE: &str = "localhost/pause:1";
 /// On no node and in no registry.
 pub const MISSING: &str = "localhost/missing:1";
 
-/// One layer of programs.
+/// One layer of binaries.
 #[derive(Default)]
 pub struct Image {
     files: BTreeMap<String, PathBuf>,
@@ -25,24 +25,37 @@ pub struct Image {
 }
 
 impl Image {
-    /// What the Containerfile builds: the two programs in `bin`, and nothing else.
+    /// What the Containerfile builds: the two binaries in `bin`, and nothing else.
     pub fn product(bin: &Path) -> Self {
-        let programs = ["installer-cli", "installer-controller"];
-        Self { files: programs.map(|name| (format!("usr/bin/{name}"), bin.join(name))).into(), applets: Vec::new() }
+        let binaries = ["installer-cli", "installer-controller"];
+        Self {
+            files: binaries
+                .map(|name| (format!("usr/bin/{name}"), bin.join(name)))
+                .into(),
+            applets: Vec::new(),
+        }
     }
 
     pub fn busybox() -> Self {
-        Self { applets: vec!["sh", "sleep", "httpd", "cat", "echo"], ..Self::default() }
-            .with(&tools::find("busybox").unwrap())
+        Self {
+            applets: vec!["sh", "sleep", "httpd", "cat", "echo"],
+            ..Self::default()
+        }
+        .with(&tools::find("busybox").unwrap())
     }
 
-    /// Adds a program, and the libraries that it links.
-    pub fn with(mut self, program: &Path) -> Self {
-        self.files.insert(format!("usr/bin/{}", program.file_name().unwrap().display()), program.into());
-        // Some Go programs need the loader and do not say so to ldd. The shell's libraries bring it in.
-        let linked = Command::new("ldd").arg(program).arg("/bin/sh").run().stdout;
-        for library in
-            linked.split_whitespace().filter(|word| word.starts_with('/') && word.contains(".so")).map(Path::new)
+    /// Adds a binary, and the libraries that it links.
+    pub fn with(mut self, binary: &Path) -> Self {
+        self.files.insert(
+            format!("usr/bin/{}", binary.file_name().unwrap().display()),
+            binary.into(),
+        );
+        // Some Go binaries need the loader and do not say so to ldd. The shell's libraries bring it in.
+        let linked = Command::new("ldd").arg(binary).arg("/bin/sh").run().stdout;
+        for library in linked
+            .split_whitespace()
+            .filter(|word| word.starts_with('/') && word.contains(".so"))
+            .map(Path::new)
         {
             let name = library.file_name().unwrap().to_string_lossy();
             let inside = if name.starts_with("ld-") {
@@ -64,7 +77,9 @@ impl Image {
         for applet in &self.applets {
             let mut link = header(0);
             link.set_entry_type(tar::EntryType::Symlink);
-            layer.append_link(&mut link, format!("usr/bin/{applet}"), "busybox").unwrap();
+            layer
+                .append_link(&mut link, format!("usr/bin/{applet}"), "busybox")
+                .unwrap();
         }
         let layer = layer.into_inner().unwrap();
         let config = json!({
@@ -73,11 +88,16 @@ impl Image {
             "config": { "Env": ["PATH=/usr/bin"], "Cmd": command },
             "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", sha256(&layer))] },
         });
-        let manifest = json!([{ "Config": "config.json", "RepoTags": names, "Layers": ["layer.tar"] }]);
+        let manifest =
+            json!([{ "Config": "config.json", "RepoTags": names, "Layers": ["layer.tar"] }]);
         let mut archive = tar::Builder::new(Vec::new());
         add(&mut archive, "layer.tar", &layer);
         add(&mut archive, "config.json", config.to_string().as_bytes());
-        add(&mut archive, "manifest.json", manifest.to_string().as_bytes());
+        add(
+            &mut archive,
+            "manifest.json",
+            manifest.to_string().as_bytes(),
+        );
         archive.into_inner().unwrap()
     }
 }
@@ -97,5 +117,7 @@ fn header(size: usize) -> tar::Header {
 }
 
 fn add(archive: &mut tar::Builder<Vec<u8>>, path: &str, bytes: &[u8]) {
-    archive.append_data(&mut header(bytes.len()), path, bytes).unwrap();
+    archive
+        .append_data(&mut header(bytes.len()), path, bytes)
+        .unwrap();
 }

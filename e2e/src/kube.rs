@@ -4,17 +4,19 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use futures::StreamExt;
+use installer_api::client::watch::follow;
 use installer_api::client::{self, Api, ApiError};
-use installer_api::watch::follow;
 use kube::core::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::runtime::watcher::{Config, Event};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
+use crate::json_api::JsonApi;
+
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 #[derive(Clone)]
-pub struct Kube(pub Api);
+pub struct Kube(pub JsonApi);
 
 fn kind_of(api_version: &str, kind: &str) -> ApiResource {
     let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
@@ -23,8 +25,14 @@ fn kind_of(api_version: &str, kind: &str) -> ApiResource {
 
 /// The API path of an object, from its own fields.
 pub fn path_of(object: &Value) -> String {
-    let kind = kind_of(object["apiVersion"].as_str().unwrap(), object["kind"].as_str().unwrap());
-    let collection = <DynamicObject as kube::Resource>::url_path(&kind, object["metadata"]["namespace"].as_str());
+    let kind = kind_of(
+        object["apiVersion"].as_str().unwrap(),
+        object["kind"].as_str().unwrap(),
+    );
+    let collection = <DynamicObject as kube::Resource>::url_path(
+        &kind,
+        object["metadata"]["namespace"].as_str(),
+    );
     format!("{collection}/{}", name_of(object))
 }
 
@@ -34,7 +42,9 @@ pub fn name_of(object: &Value) -> &str {
 
 impl Kube {
     pub fn new(kubeconfig: &Path) -> Self {
-        Self(RUNTIME.block_on(async { Api::new(client::config(Some(kubeconfig)).await.unwrap(), "e2e").unwrap() }))
+        Self(RUNTIME.block_on(async {
+            JsonApi(Api::new(client::config(Some(kubeconfig)).await.unwrap(), "e2e").unwrap())
+        }))
     }
 
     pub fn try_get(&self, path: &str) -> Result<Option<Value>, ApiError> {
@@ -45,7 +55,8 @@ impl Kube {
     #[track_caller]
     pub fn get(&self, path: &str) -> Value {
         let answer = crate::wait_for(path, || {
-            Some(self.try_get(path)).filter(|answer| !answer.as_ref().is_err_and(ApiError::is_passing))
+            Some(self.try_get(path))
+                .filter(|answer| !answer.as_ref().is_err_and(ApiError::is_transient))
         });
         answer.unwrap().unwrap_or_default()
     }
@@ -56,7 +67,9 @@ impl Kube {
     }
 
     pub fn try_apply(&self, object: &Value) -> Result<(), ApiError> {
-        RUNTIME.block_on(self.0.apply(&path_of(object), object))
+        RUNTIME
+            .block_on(self.0.apply(&path_of(object), object))
+            .map(drop)
     }
 
     #[track_caller]
@@ -80,17 +93,22 @@ impl Kube {
 
     #[track_caller]
     pub fn delete(&self, path: &str) {
-        RUNTIME.block_on(self.0.delete::<Value>(path, None)).unwrap();
+        RUNTIME.block_on(self.0.delete(path)).unwrap();
     }
 
     /// Applies a CRD, and waits until it is served.
     pub fn install_crd(&self, crd: &Value) {
         self.apply(crd);
         let spec = &crd["spec"];
-        let [group, version, plural] =
-            [&spec["group"], &spec["versions"][0]["name"], &spec["names"]["plural"]].map(|part| part.as_str().unwrap());
+        let [group, version, plural] = [
+            &spec["group"],
+            &spec["versions"][0]["name"],
+            &spec["names"]["plural"],
+        ]
+        .map(|part| part.as_str().unwrap());
         crate::wait_until("a CRD", || {
-            self.try_get(&format!("/apis/{group}/{version}/{plural}")).is_ok_and(|list| list.is_some())
+            self.try_get(&format!("/apis/{group}/{version}/{plural}"))
+                .is_ok_and(|list| list.is_some())
         });
     }
 
@@ -101,18 +119,22 @@ impl Kube {
             Some(namespace) => kube::Api::namespaced_with(client, namespace, &kind),
             None => kube::Api::all_with(client, &kind),
         };
-        let (versions, (listed, is_listed)) = (Arc::new(Mutex::new(Vec::new())), std::sync::mpsc::channel());
+        let (versions, (listed, is_listed)) =
+            (Arc::new(Mutex::new(Vec::new())), std::sync::mpsc::channel());
         let recorded = versions.clone();
-        let task = RUNTIME.spawn(follow(collection, Config::default()).for_each(move |event| {
-            match event {
-                Ok(Event::InitApply(object) | Event::Apply(object)) => {
-                    recorded.lock().unwrap().push((std::time::Instant::now(), json!(object)))
+        let task = RUNTIME.spawn(
+            follow(collection, Config::default()).for_each(move |event| {
+                match event {
+                    Ok(Event::InitApply(object) | Event::Apply(object)) => recorded
+                        .lock()
+                        .unwrap()
+                        .push((std::time::Instant::now(), json!(object))),
+                    Ok(Event::InitDone) => _ = listed.send(()),
+                    _ => {}
                 }
-                Ok(Event::InitDone) => _ = listed.send(()),
-                _ => {}
-            }
-            async {}
-        }));
+                async {}
+            }),
+        );
         is_listed.recv_timeout(crate::PATIENCE).unwrap();
         History { versions, task }
     }
@@ -126,11 +148,21 @@ pub struct History {
 impl History {
     /// When the first version arrived of which `holds` is true.
     pub fn first(&self, holds: impl Fn(&Value) -> bool) -> Option<std::time::Instant> {
-        self.versions.lock().unwrap().iter().find(|(_, object)| holds(object)).map(|(at, _)| *at)
+        self.versions
+            .lock()
+            .unwrap()
+            .iter()
+            .find(|(_, object)| holds(object))
+            .map(|(at, _)| *at)
     }
 
     pub fn versions(&self) -> Vec<Value> {
-        self.versions.lock().unwrap().iter().map(|(_, object)| object.clone()).collect()
+        self.versions
+            .lock()
+            .unwrap()
+            .iter()
+            .map(|(_, object)| object.clone())
+            .collect()
     }
 }
 

@@ -5,8 +5,10 @@
 
 pub mod cluster;
 pub mod control_plane;
+mod etcd;
 pub mod generated;
 pub mod image;
+pub mod json_api;
 pub mod kube;
 pub mod nodes;
 pub mod openshift;
@@ -31,7 +33,9 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
             return found;
         }
         assert!(began.elapsed() < PATIENCE, "timed out waiting for {what}");
-        std::thread::sleep((began.elapsed() / 20).clamp(Duration::from_millis(20), Duration::from_millis(300)));
+        std::thread::sleep(
+            (began.elapsed() / 20).clamp(Duration::from_millis(20), Duration::from_millis(300)),
+        );
     }
 }
 
@@ -46,7 +50,11 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 pub fn stays(what: &str, seconds: u64, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while began.elapsed() < Duration::from_secs(seconds) {
-        assert!(holds(), "after {:?}, no longer true: {what}", began.elapsed());
+        assert!(
+            holds(),
+            "after {:?}, no longer true: {what}",
+            began.elapsed()
+        );
         std::thread::sleep(Duration::from_millis(200));
     }
 }

@@ -3,38 +3,45 @@
 use std::process::Command;
 
 use installer_api::manifest::documents;
-use installer_api::names::RESOURCE_DIR;
-use installer_api::openshift::OperatorKind;
-use installer_api::status::Status;
+use installer_api::protocol::names::RESOURCE_DIR;
+use installer_api::resource::OperatorKind;
+use installer_api::resource::Status;
 use serde_json::{Value, json};
 
 use crate::web::{Web, status_of};
 use crate::{image, tools, wait_for};
 
-/// The pod, with its page mounted from its revision's folder.
+/// The pod, with its page mounted from its revision's directory.
 pub fn rendered_pod(web: &Web, image: &str) -> String {
     let mut container = web.container(0);
     container["image"] = image.into();
-    let folder = format!("{RESOURCE_DIR}/{}-pod-REVISION/configmaps/{}", web.name, web.config_name());
+    let directory = format!(
+        "{RESOURCE_DIR}/{}-pod-REVISION/configmaps/{}",
+        web.name,
+        web.config_name()
+    );
     let metadata = json!({ "name": web.name, "namespace": web.scene.namespace, "labels": { "app": web.name, "revision": "REVISION" } });
-    let spec = json!({ "hostNetwork": true, "containers": [container], "volumes": [{ "name": "config", "hostPath": { "path": folder } }] });
+    let spec = json!({ "hostNetwork": true, "containers": [container], "volumes": [{ "name": "config", "hostPath": { "path": directory } }] });
     json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec }).to_string()
 }
 
-/// OpenShift's own CRD if `$OPENSHIFT_CRDS` names a folder of them, or else a stand-in with the same rules.
+/// OpenShift's own CRD if `$OPENSHIFT_CRDS` names a directory of them, or else a stand-in with the same rules.
 fn crd(group: &str, kind: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     let read = |path: std::path::PathBuf| {
-        documents(&std::fs::read(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display())))
-            .unwrap()
-            .remove(0)
+        documents(
+            &std::fs::read(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display())),
+        )
+        .unwrap()
+        .remove(0)
     };
-    if let Some(folder) = std::env::var_os("OPENSHIFT_CRDS") {
-        return read(std::path::Path::new(&folder).join(format!("{plural}.crd.yaml")));
+    if let Some(directory) = std::env::var_os("OPENSHIFT_CRDS") {
+        return read(std::path::Path::new(&directory).join(format!("{plural}.crd.yaml")));
     }
     let mut crd = read(tools::workspace().join("e2e/fixtures/operator.crd.yaml"));
     crd["metadata"]["name"] = format!("{plural}.{group}").into();
-    (crd["spec"]["group"], crd["spec"]["names"]) = (group.into(), json!({ "kind": kind, "plural": plural }));
+    (crd["spec"]["group"], crd["spec"]["names"]) =
+        (group.into(), json!({ "kind": kind, "plural": plural }));
     crd
 }
 
@@ -59,13 +66,19 @@ impl<'a> OpenShift<'a> {
     }
 
     pub fn render(&self, image: &str) {
-        self.web
-            .scene
-            .config_map(&format!("{}-pod", self.web.name), json!({ "pod.yaml": rendered_pod(&self.web, image) }));
+        self.web.scene.config_map(
+            &format!("{}-pod", self.web.name),
+            json!({ "pod.yaml": rendered_pod(&self.web, image) }),
+        );
     }
 
-    /// Adds the flags and variables that we and library-go's program share.
-    pub fn configure<'c>(&self, command: &'c mut Command, version: &str, image: &str) -> &'c mut Command {
+    /// Adds the flags and variables that we and library-go's binary share.
+    pub fn configure<'c>(
+        &self,
+        command: &'c mut Command,
+        version: &str,
+        image: &str,
+    ) -> &'c mut Command {
         let (Web { scene, name, .. }, config) = (&self.web, self.web.config_name());
         command.args([
             "--namespace",
@@ -92,12 +105,19 @@ impl<'a> OpenShift<'a> {
     /// `installer-controller openshift`, of the release with this version and image.
     pub fn command(&self, version: &str, image: &str) -> Command {
         let mut command = Command::new("installer-controller");
-        self.configure(command.args(["openshift", &format!("--kind={:?}", self.kind)]), version, image);
+        self.configure(
+            command.args(["openshift", &format!("--kind={:?}", self.kind)]),
+            version,
+            image,
+        );
         command
     }
 
     pub fn path(&self) -> String {
-        format!("/apis/operator.openshift.io/v1/{}/cluster", self.kind.resource().plural)
+        format!(
+            "/apis/operator.openshift.io/v1/{}/cluster",
+            self.kind.resource().plural
+        )
     }
 
     pub fn status(&self) -> Status {
@@ -105,22 +125,30 @@ impl<'a> OpenShift<'a> {
     }
 
     pub fn cluster_operator(&self) -> Value {
-        self.web.scene.kube.get(&format!("/apis/config.openshift.io/v1/clusteroperators/{}", self.web.name))
+        self.web.scene.kube.get(&format!(
+            "/apis/config.openshift.io/v1/clusteroperators/{}",
+            self.web.name
+        ))
     }
 
     pub fn is_at(&self, revision: i32) -> bool {
         let nodes = self.status().node_statuses;
-        nodes.len() == self.web.scene.cluster.nodes.len() && nodes.iter().all(|node| node.current() == Some(revision))
+        nodes.len() == self.web.scene.cluster.nodes.len()
+            && nodes.iter().all(|node| node.current() == Some(revision))
     }
 
     #[track_caller]
     pub fn await_revision(&self, revision: i32) -> Status {
-        wait_for(&format!("revision {revision} everywhere"), || self.is_at(revision).then(|| self.status()))
+        wait_for(&format!("revision {revision} everywhere"), || {
+            self.is_at(revision).then(|| self.status())
+        })
     }
 }
 
 impl Drop for OpenShift<'_> {
     fn drop(&mut self) {
-        crate::kube::RUNTIME.block_on(self.web.scene.kube.0.delete::<Value>(&self.path(), None)).ok();
+        crate::kube::RUNTIME
+            .block_on(self.web.scene.kube.0.delete(&self.path()))
+            .ok();
     }
 }

@@ -1,4 +1,4 @@
-//! Running programs.
+//! Running binaries.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// What a program printed, and how it ended.
+/// What a binary printed, and how it ended.
 pub struct Ran {
     pub status: ExitStatus,
     pub stdout: String,
@@ -16,7 +16,13 @@ pub struct Ran {
 impl Ran {
     #[track_caller]
     pub fn ok(self) -> String {
-        assert!(self.status.success(), "{}\n{}{}", self.status, self.stdout, self.stderr);
+        assert!(
+            self.status.success(),
+            "{}\n{}{}",
+            self.status,
+            self.stdout,
+            self.stderr
+        );
         self.stdout
     }
 
@@ -46,15 +52,24 @@ impl Run for Command {
     }
 
     fn run_with_input(&mut self, input: &[u8]) -> Ran {
-        let child = self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let mut child = child.unwrap_or_else(|error| panic!("cannot run {:?}: {error}", self.get_program()));
+        let child = self
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn();
+        let mut child =
+            child.unwrap_or_else(|error| panic!("cannot run {:?}: {error}", self.get_program()));
         let mut stdin = child.stdin.take().unwrap();
         let output = std::thread::scope(|scope| {
             scope.spawn(move || std::io::Write::write_all(&mut stdin, input));
             child.wait_with_output().unwrap()
         });
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ran { status: output.status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Ran {
+            status: output.status,
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 }
 
@@ -63,7 +78,7 @@ pub fn shell(script: &str) -> String {
     Command::new("bash").args(["-ec", script]).run().ok()
 }
 
-/// A program in the background, which is killed on drop.
+/// A binary in the background, which is killed on drop.
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -72,9 +87,15 @@ pub struct Process {
 impl Process {
     pub fn start(command: &mut Command, log: &Path) -> Self {
         let file = File::options().create(true).append(true).open(log).unwrap();
-        let child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn();
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(file.try_clone().unwrap())
+            .stderr(file)
+            .spawn();
         Self {
-            child: child.unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program())),
+            child: child.unwrap_or_else(|error| {
+                panic!("cannot start {:?}: {error}", command.get_program())
+            }),
             log: log.into(),
         }
     }
@@ -102,7 +123,9 @@ impl Process {
 
     #[track_caller]
     pub fn await_log(&self, text: &str) {
-        crate::wait_until(&format!("{text:?} in {}", self.log.display()), || self.log().contains(text));
+        crate::wait_until(&format!("{text:?} in {}", self.log.display()), || {
+            self.log().contains(text)
+        });
     }
 }
 

@@ -37,14 +37,28 @@ pub struct Proxy {
 impl Proxy {
     /// Its clients have the rights of `upstream`.
     pub fn start(cluster: &Cluster, upstream: &Path) -> Self {
-        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let listener = RUNTIME
+            .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+            .unwrap();
         let address = listener.local_addr().unwrap();
         let kubeconfig = cluster.dir.join(format!("proxy-{}.conf", address.port()));
-        cluster.control_plane.write_kubeconfig(&kubeconfig, &format!("http://{address}"), "none", "default");
-        let (faults, client) = (Arc::<Mutex<Faults>>::default(), Kube::new(upstream).0.client());
+        cluster.control_plane.write_kubeconfig(
+            &kubeconfig,
+            &format!("http://{address}"),
+            "none",
+            "default",
+        );
+        let (faults, client) = (
+            Arc::<Mutex<Faults>>::default(),
+            Kube::new(upstream).0.client(),
+        );
         let shared = faults.clone();
         let routes = axum::Router::new().fallback(move |request| forward(client, shared, request));
-        Self { kubeconfig, faults, server: RUNTIME.spawn(async { axum::serve(listener, routes).await.unwrap() }) }
+        Self {
+            kubeconfig,
+            faults,
+            server: RUNTIME.spawn(async { axum::serve(listener, routes).await.unwrap() }),
+        }
     }
 
     pub fn faults(&self) -> std::sync::MutexGuard<'_, Faults> {
@@ -62,7 +76,11 @@ async fn forward(client: kube::Client, faults: Arc<Mutex<Faults>>, request: Requ
     let line = format!("{} {}", request.method(), request.uri());
     let (is_down, is_stalled) = {
         let faults = &mut *faults.lock().unwrap();
-        let is_stalled = faults.stall > 0 || faults.stall_matching.as_ref().is_some_and(|text| line.contains(text));
+        let is_stalled = faults.stall > 0
+            || faults
+                .stall_matching
+                .as_ref()
+                .is_some_and(|text| line.contains(text));
         faults.stall = faults.stall.saturating_sub(1);
         faults.seen.push(line.clone());
         (faults.down, is_stalled)
@@ -73,9 +91,20 @@ async fn forward(client: kube::Client, faults: Arc<Mutex<Faults>>, request: Requ
     let (mut head, body) = request.into_parts();
     head.headers.remove(http::header::AUTHORIZATION);
     head.headers.remove(http::header::HOST);
-    let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
-    let reply = if is_down { None } else { client.send(http::Request::from_parts(head, body.into())).await.ok() };
-    let Some(reply) = reply else { return StatusCode::SERVICE_UNAVAILABLE.into_response() };
+    let body = axum::body::to_bytes(body, usize::MAX)
+        .await
+        .unwrap_or_default();
+    let reply = if is_down {
+        None
+    } else {
+        client
+            .send(http::Request::from_parts(head, body.into()))
+            .await
+            .ok()
+    };
+    let Some(reply) = reply else {
+        return StatusCode::SERVICE_UNAVAILABLE.into_response();
+    };
     let (head, body) = reply.into_parts();
     if !line.contains("watch=true") {
         return Response::from_parts(head, Body::new(body));
@@ -86,7 +115,11 @@ async fn forward(client: kube::Client, faults: Arc<Mutex<Faults>>, request: Requ
         let (due, is_down) = (Instant::now() + faults.watch_delay, faults.down);
         async move {
             tokio::time::sleep_until(due).await;
-            if is_down { Err(axum::Error::new("the proxy is down")) } else { chunk }
+            if is_down {
+                Err(axum::Error::new("the proxy is down"))
+            } else {
+                chunk
+            }
         }
     });
     Response::from_parts(head, Body::from_stream(delayed.buffered(10_000)))

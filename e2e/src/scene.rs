@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use installer_api::client::core_path;
+use crate::json_api::core_path;
 use installer_api::manifest::documents;
-use installer_api::names::MANIFEST_DIR;
+use installer_api::protocol::names::MANIFEST_DIR;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
@@ -17,7 +17,7 @@ use crate::process::{Process, Ran, Run};
 pub struct Scene {
     pub cluster: &'static Cluster,
     pub kube: &'static Kube,
-    /// Also the name of its main set, since all scenes share the nodes' manifest folders.
+    /// Also the name of its main set, since all scenes share the nodes' manifest directories.
     pub namespace: String,
     pub dir: PathBuf,
     /// The controller's own account, which has just the rights that `manifests` gives it.
@@ -58,7 +58,9 @@ impl Scene {
             namespace,
         );
         crate::wait_until("the namespace to be set up", || {
-            ["serviceaccounts/default", "configmaps/kube-root-ca.crt"].iter().all(|path| !this.get(path).is_null())
+            ["serviceaccounts/default", "configmaps/kube-root-ca.crt"]
+                .iter()
+                .all(|path| !this.get(path).is_null())
         });
         this
     }
@@ -73,13 +75,18 @@ impl Scene {
     }
 
     pub fn names(&self, rest: &str) -> Vec<String> {
-        self.kube.list(&self.path(rest)).iter().map(|object| name_of(object).to_owned()).collect()
+        self.kube
+            .list(&self.path(rest))
+            .iter()
+            .map(|object| name_of(object).to_owned())
+            .collect()
     }
 
     /// Creates or replaces an object of the core group, whose other fields are in `rest`.
     pub fn put(&self, kind: &str, name: &str, mut rest: Value) {
         (rest["apiVersion"], rest["kind"]) = ("v1".into(), kind.into());
-        (rest["metadata"]["name"], rest["metadata"]["namespace"]) = (name.into(), self.namespace.clone().into());
+        (rest["metadata"]["name"], rest["metadata"]["namespace"]) =
+            (name.into(), self.namespace.clone().into());
         self.kube.apply(&rest);
     }
 
@@ -88,21 +95,34 @@ impl Scene {
     }
 
     pub fn secret(&self, name: &str, files: &[(&str, &[u8])]) {
-        let data: Value =
-            files.iter().map(|(key, bytes)| (*key, json!(k8s_openapi::ByteString(bytes.to_vec())))).collect();
+        let data: Value = files
+            .iter()
+            .map(|(key, bytes)| (*key, json!(k8s_openapi::ByteString(bytes.to_vec()))))
+            .collect();
         self.put("Secret", name, json!({ "data": data }));
     }
 
-    /// Starts a program, with a log that is shown if the scenario fails.
+    /// Starts a binary, with a log that is shown if the scenario fails.
     pub fn spawn(&self, command: &mut Command) -> Process {
-        Process::start(command, &self.dir.join(format!("{}.log", self.logs.fetch_add(1, Ordering::Relaxed))))
+        Process::start(
+            command,
+            &self
+                .dir
+                .join(format!("{}.log", self.logs.fetch_add(1, Ordering::Relaxed))),
+        )
     }
 
     /// `installer-controller run`, as the only container of one pod: a restart takes the lease back.
     pub fn controller_command(&self, kubeconfig: &Path) -> Command {
         let mut command = Command::new("installer-controller");
-        command.args(["run", "-n", &self.namespace, "--lock-dir"]).arg(&self.dir).arg("--kubeconfig").arg(kubeconfig);
-        command.env("OPERATOR_IMAGE", image::INSTALLER).env("POD_UID", &self.namespace);
+        command
+            .args(["run", "-n", &self.namespace, "--lock-dir"])
+            .arg(&self.dir)
+            .arg("--kubeconfig")
+            .arg(kubeconfig);
+        command
+            .env("OPERATOR_IMAGE", image::INSTALLER)
+            .env("POD_UID", &self.namespace);
         command
     }
 
@@ -111,7 +131,11 @@ impl Scene {
     }
 
     pub fn kubectl(&self, args: &[&str]) -> Ran {
-        self.cluster.command("kubectl").args(args).args(["-n", &self.namespace]).run()
+        self.cluster
+            .command("kubectl")
+            .args(args)
+            .args(["-n", &self.namespace])
+            .run()
     }
 
     /// Every event so far, as `Reason: message`.
@@ -123,25 +147,44 @@ impl Scene {
                 event["message"].as_str().unwrap_or_default()
             )
         };
-        self.kube.list(&self.path("events")).iter().map(line).collect()
+        self.kube
+            .list(&self.path("events"))
+            .iter()
+            .map(line)
+            .collect()
     }
 
     #[track_caller]
     pub fn await_event(&self, reason: &str, text: &str) {
-        let is_it = |event: &String| event.starts_with(&format!("{reason}:")) && event.contains(text);
-        crate::wait_until(&format!("the event {reason} with {text:?}"), || self.events().iter().any(is_it));
+        let is_it =
+            |event: &String| event.starts_with(&format!("{reason}:")) && event.contains(text);
+        crate::wait_until(&format!("the event {reason} with {text:?}"), || {
+            self.events().iter().any(is_it)
+        });
     }
 
     fn explain_failure(&self) {
         let mut report = format!("---- the state of {} ----\n", self.namespace);
-        report += &self.kubectl(&["get", "pods", "-o", "wide", "--request-timeout=5s"]).stdout;
         report += &self
-            .kubectl(&["get", "staticpodsets", "-o", "jsonpath={.items[*].status}", "--request-timeout=5s"])
+            .kubectl(&["get", "pods", "-o", "wide", "--request-timeout=5s"])
+            .stdout;
+        report += &self
+            .kubectl(&[
+                "get",
+                "staticpodsets",
+                "-o",
+                "jsonpath={.items[*].status}",
+                "--request-timeout=5s",
+            ])
             .stdout;
         for index in 0..self.logs.load(Ordering::Relaxed) {
-            let log = std::fs::read_to_string(self.dir.join(format!("{index}.log"))).unwrap_or_default();
+            let log =
+                std::fs::read_to_string(self.dir.join(format!("{index}.log"))).unwrap_or_default();
             let lines: Vec<&str> = log.lines().collect();
-            report += &format!("\n-- process {index}\n{}", lines[lines.len().saturating_sub(14)..].join("\n"));
+            report += &format!(
+                "\n-- process {index}\n{}",
+                lines[lines.len().saturating_sub(14)..].join("\n")
+            );
         }
         eprintln!("{report}");
     }
@@ -153,14 +196,27 @@ impl Drop for Scene {
         if std::thread::panicking() {
             self.explain_failure();
         }
-        RUNTIME.block_on(self.kube.0.delete::<Value>(&format!("/api/v1/namespaces/{}", self.namespace), None)).ok();
-        let folders = self.cluster.nodes.iter().map(|node| self.cluster.on_node(node, MANIFEST_DIR));
-        for file in folders
-            .flat_map(|folder| std::fs::read_dir(folder).into_iter().flatten().flatten())
+        RUNTIME
+            .block_on(
+                self.kube
+                    .0
+                    .delete(&format!("/api/v1/namespaces/{}", self.namespace)),
+            )
+            .ok();
+        let directories = self
+            .cluster
+            .nodes
+            .iter()
+            .map(|node| self.cluster.on_node(node, MANIFEST_DIR));
+        for file in directories
+            .flat_map(|directory| std::fs::read_dir(directory).into_iter().flatten().flatten())
             .map(|entry| entry.path())
         {
             let pods = documents(&std::fs::read(&file).unwrap_or_default()).unwrap_or_default();
-            if pods.iter().any(|pod| pod["metadata"]["namespace"] == self.namespace) {
+            if pods
+                .iter()
+                .any(|pod| pod["metadata"]["namespace"] == self.namespace)
+            {
                 std::fs::remove_file(file).ok();
             }
         }

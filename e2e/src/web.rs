@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use crate::json_api::sets_path;
 use installer_api::Revision;
-use installer_api::names::{MANIFEST_DIR, RESOURCE_DIR, set_folder};
-use installer_api::set::sets_path;
-use installer_api::status::{Condition, NodeStatus, Status};
+use installer_api::protocol::names::{MANIFEST_DIR, RESOURCE_DIR};
+use installer_api::resource::{Condition, NodeStatus, Status};
 use serde_json::{Value, json};
 
 use crate::cluster::free_port;
@@ -27,7 +27,11 @@ pub fn status_of(resource: &Value) -> Status {
 impl<'a> Web<'a> {
     /// Nothing is created yet.
     pub fn new(scene: &'a Scene, name: &str) -> Self {
-        Self { scene, name: name.into(), port: free_port() }
+        Self {
+            scene,
+            name: name.into(),
+            port: free_port(),
+        }
     }
 
     /// The scene's main set, serving "one" on every node as revision 1. A controller must be running.
@@ -40,7 +44,10 @@ impl<'a> Web<'a> {
 
     /// It is Ready while /config holds index.html. It takes `stop_seconds` to stop, and serves meanwhile.
     pub fn container(&self, stop_seconds: u32) -> Value {
-        let script = format!("trap 'sleep {stop_seconds}; exit' TERM; httpd -f -p {} -h /config & wait", self.port);
+        let script = format!(
+            "trap 'sleep {stop_seconds}; exit' TERM; httpd -f -p {} -h /config & wait",
+            self.port
+        );
         json!({
             "name": "web",
             "image": image::WEB,
@@ -76,12 +83,14 @@ impl<'a> Web<'a> {
     }
 
     pub fn publish(&self, page: &str) {
-        self.scene.config_map(&self.config_name(), json!({ "index.html": page }));
+        self.scene
+            .config_map(&self.config_name(), json!({ "index.html": page }));
     }
 
     /// Publishes a revision whose pod runs and never becomes Ready.
     pub fn publish_broken(&self) {
-        self.scene.config_map(&self.config_name(), json!({ "other.html": "" }));
+        self.scene
+            .config_map(&self.config_name(), json!({ "other.html": "" }));
     }
 
     pub fn path(&self) -> String {
@@ -90,7 +99,9 @@ impl<'a> Web<'a> {
 
     #[track_caller]
     pub fn patch(&self, spec: Value) {
-        self.scene.kube.merge(&self.path(), &json!({ "spec": spec }));
+        self.scene
+            .kube
+            .merge(&self.path(), &json!({ "spec": spec }));
     }
 
     #[track_caller]
@@ -103,26 +114,42 @@ impl<'a> Web<'a> {
     }
 
     pub fn node(&self, index: usize) -> NodeStatus {
-        self.status().node(&self.scene.cluster.nodes[index]).cloned().unwrap_or_default()
+        self.status()
+            .node(&self.scene.cluster.nodes[index])
+            .cloned()
+            .unwrap_or_default()
     }
 
     #[track_caller]
-    pub fn await_node(&self, index: usize, what: &str, holds: impl Fn(&NodeStatus) -> bool) -> NodeStatus {
-        wait_for(&format!("node {index} of {}: {what}", self.name), || Some(self.node(index)).filter(&holds))
+    pub fn await_node(
+        &self,
+        index: usize,
+        what: &str,
+        holds: impl Fn(&NodeStatus) -> bool,
+    ) -> NodeStatus {
+        wait_for(&format!("node {index} of {}: {what}", self.name), || {
+            Some(self.node(index)).filter(&holds)
+        })
     }
 
     /// Waits until every node runs `revision`, and the set says that it is done.
     #[track_caller]
     pub fn await_revision(&self, revision: Revision) -> Status {
         let is_done = |status: &Status| {
-            status.latest() == Some(revision) && status.updated_nodes == status.nodes && !status.holds("Progressing")
+            status.latest() == Some(revision)
+                && status.updated_nodes == status.nodes
+                && !status.is_condition_true("Progressing")
         };
-        wait_for(&format!("revision {revision} of {}", self.name), || Some(self.status()).filter(is_done))
+        wait_for(&format!("revision {revision} of {}", self.name), || {
+            Some(self.status()).filter(is_done)
+        })
     }
 
     #[track_caller]
     pub fn await_latest(&self, revision: Revision) {
-        wait_until(&format!("revision {revision} to be cut"), || self.status().latest() == Some(revision));
+        wait_until(&format!("revision {revision} to be created"), || {
+            self.status().latest() == Some(revision)
+        });
     }
 
     #[track_caller]
@@ -145,7 +172,9 @@ impl<'a> Web<'a> {
 
     /// What each node serves. "-" is nothing.
     pub fn pages(&self) -> Vec<String> {
-        (0..self.scene.cluster.nodes.len()).map(|index| self.page(index).unwrap_or_else(|| "-".into())).collect()
+        (0..self.scene.cluster.nodes.len())
+            .map(|index| self.page(index).unwrap_or_else(|| "-".into()))
+            .collect()
     }
 
     pub fn mirror(&self, index: usize) -> Value {
@@ -169,39 +198,55 @@ impl<'a> Web<'a> {
             .join(format!("{}-pod.yaml", self.name))
     }
 
-    pub fn folder(&self, index: usize) -> PathBuf {
+    pub fn directory(&self, index: usize) -> PathBuf {
         self.scene
             .cluster
             .on_node(&self.scene.cluster.nodes[index], RESOURCE_DIR)
-            .join(set_folder(&self.scene.namespace, &self.name))
+            .join(format!("{}_{}", self.scene.namespace, self.name))
     }
 
     /// Takes the lock that the node's installers need, so that the next one starts and waits.
     pub fn hold_installers(&self, index: usize) -> std::fs::File {
-        let lock = std::fs::File::open(self.folder(index).join(format!(".{}-pod.lock", self.name))).unwrap();
+        let lock = std::fs::File::open(
+            self.directory(index)
+                .join(format!(".{}-pod.lock", self.name)),
+        )
+        .unwrap();
         lock.lock().unwrap();
         lock
     }
 
     pub fn record(&self) -> History {
-        self.scene.kube.record("staticpod.dev/v1alpha1", "StaticPodSet", Some(&self.scene.namespace))
+        self.scene.kube.record(
+            "staticpod.dev/v1alpha1",
+            "StaticPodSet",
+            Some(&self.scene.namespace),
+        )
     }
 
     /// The statuses in `history`, once it has caught up with the present.
     pub fn statuses(&self, history: &History) -> Vec<Status> {
         let now = self.scene.kube.get(&self.path())["metadata"]["resourceVersion"].clone();
         wait_until("the watch to catch up", || {
-            history.versions().iter().any(|set| set["metadata"]["resourceVersion"] == now)
+            history
+                .versions()
+                .iter()
+                .any(|set| set["metadata"]["resourceVersion"] == now)
         });
-        history.versions().iter().filter(|set| name_of(set) == self.name).map(status_of).collect()
+        history
+            .versions()
+            .iter()
+            .filter(|set| name_of(set) == self.name)
+            .map(status_of)
+            .collect()
     }
 }
 
 fn merge(base: &mut Value, patch: Value) {
     match patch {
-        Value::Object(fields) if base.is_object() => {
-            fields.into_iter().for_each(|(key, value)| merge(&mut base[key], value))
-        }
+        Value::Object(fields) if base.is_object() => fields
+            .into_iter()
+            .for_each(|(key, value)| merge(&mut base[key], value)),
         other => *base = other,
     }
 }

@@ -3,12 +3,11 @@
 
 use std::path::Path;
 
-use installer_api::input::Content;
-use installer_api::manifest::{MAX_BYTES, Manifest, ManifestError, documents};
-use installer_api::names::{Names, number};
-use installer_api::probe::Probe;
-use installer_api::report::Report;
-use installer_api::{template, text};
+use installer_api::manifest::{
+    Content, MAX_BYTES, Manifest, ManifestError, Probe, Volume, documents,
+};
+use installer_api::protocol::{Names, Report};
+use installer_api::text::{self, canonical_number};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -19,13 +18,18 @@ fn parse(text: &str) -> Result<Manifest, ManifestError> {
 }
 
 fn with_spec(extra: Value) -> Manifest {
-    let merge = |pod: &mut Value| pod["spec"].as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    let merge = |pod: &mut Value| {
+        pod["spec"]
+            .as_object_mut()
+            .unwrap()
+            .extend(extra.as_object().unwrap().clone())
+    };
     parse(POD).unwrap().edit(merge).unwrap()
 }
 
 fn mounted(pod: Manifest) -> Result<Manifest, ManifestError> {
-    let volumes = template::volumes(&pod)?;
-    template::mount(pod, &volumes, Path::new("/r"))
+    let volumes = Volume::all_of(&pod)?;
+    pod.with_volumes_from(&volumes, Path::new("/r"))
 }
 
 #[test]
@@ -39,30 +43,70 @@ fn a_file_as_people_save_it_reads_as_the_clean_one() {
         format!("{POD}---\n# Nothing follows\n"),
         POD.replace("true", "yes"),
         POD.replace("true", "On"),
-        POD.replacen("name: web", "name: &n web", 1).replace("- name: web", "- name: *n"),
-        POD.replace("  - name: web\n    image: web:1", "    [{name: web, image: 'web:1'}]"),
+        POD.replacen("name: web", "name: &n web", 1)
+            .replace("- name: web", "- name: *n"),
+        POD.replace(
+            "  - name: web\n    image: web:1",
+            "    [{name: web, image: 'web:1'}]",
+        ),
         POD.replace("- name: web", "- <<: {name: web}"),
         format!("{:#}", clean.value()).replace("  ", "\t"),
     ] {
-        assert_eq!(parse(&text).map(|pod| pod.digest()), Ok(clean.digest()), "{text}");
+        assert_eq!(
+            parse(&text).map(|pod| pod.digest()),
+            Ok(clean.digest()),
+            "{text}"
+        );
     }
 }
 
 #[test]
 fn scalars_follow_yaml_1_1() {
-    let read = documents(b"[0644, 0o644, 420, off, 'off', \"0644\", 1_000, 0x10, ~, y, 2024-01-01]").unwrap();
-    assert_eq!(read, [json!([420, 420, 420, false, "off", "0644", 1000, 16, null, true, "2024-01-01"])]);
+    let read =
+        documents(b"[0644, 0o644, 420, off, 'off', \"0644\", 1_000, 0x10, ~, y, 2024-01-01]")
+            .unwrap();
+    assert_eq!(
+        read,
+        [json!([
+            420,
+            420,
+            420,
+            false,
+            "off",
+            "0644",
+            1000,
+            16,
+            null,
+            true,
+            "2024-01-01"
+        ])]
+    );
 }
 
 #[test]
 fn a_manifest_that_cannot_run_is_refused_with_its_cause() {
     for (text, cause) in [
-        (POD.replace("  name: web\nspec", "  labels: {}\nspec"), "metadata.name: is required"),
-        (POD.replace("name: web\nspec", "name: ../web\nspec"), "is not a valid name"),
-        (POD.replace("containers", "container"), "spec.containers: needs at least one"),
-        (POD.replace("    image: web:1\n", ""), "spec.containers[0].image: is required"),
+        (
+            POD.replace("  name: web\nspec", "  labels: {}\nspec"),
+            "metadata.name: is required",
+        ),
+        (
+            POD.replace("name: web\nspec", "name: ../web\nspec"),
+            "is not a valid name",
+        ),
+        (
+            POD.replace("containers", "container"),
+            "spec.containers: needs at least one",
+        ),
+        (
+            POD.replace("    image: web:1\n", ""),
+            "spec.containers[0].image: is required",
+        ),
         (POD.replace("Pod", "Deployment"), "kind: must be Pod"),
-        (POD.replace("spec:", "  labels: [a]\nspec:"), "metadata.labels: must be a map"),
+        (
+            POD.replace("spec:", "  labels: [a]\nspec:"),
+            "metadata.labels: must be a map",
+        ),
         (format!("{POD}---\n{POD}"), "it holds 2 documents"),
         (format!("{POD}kind: Pod\n"), "duplicate"),
         (String::new(), "it holds 0 documents"),
@@ -75,27 +119,69 @@ fn a_manifest_that_cannot_run_is_refused_with_its_cause() {
 
 #[test]
 fn a_value_of_the_wrong_type_is_named_but_not_quoted() {
-    let check =
-        |container: &str| parse(&format!("{POD}    {container}\n")).unwrap().check().map_err(|error| error.to_string());
-    assert_eq!(check("resources: {limits: {cpu: 0.5, memory: 1000000}}"), Ok(()));
+    let check = |container: &str| {
+        parse(&format!("{POD}    {container}\n"))
+            .unwrap()
+            .validate()
+            .map_err(|error| error.to_string())
+    };
+    assert_eq!(
+        check("resources: {limits: {cpu: 0.5, memory: 1000000}}"),
+        Ok(())
+    );
     assert_eq!(
         check("env: [{name: PIN, value: 4711}]").unwrap_err(),
         "spec.containers[0].env[0].value: expected a string; put the value in quotes"
     );
-    assert_eq!(check("resources: {limits: {cpu: 100m, memory: 1.5Gi, a: '1e3'}}"), Ok(()));
-    assert!(check("resources: {limits: {memory: 512MB}}").unwrap_err().contains("limits.memory: must be a quantity"));
-    assert!(check("ports: [{containerPort: 99999}]").unwrap_err().contains("between 1 and 65535"));
-    assert!(check("imagePullPolicy: always").unwrap_err().contains("must be one of"));
-    assert!(check("volumeMounts: [{name: a, mountPath: /a}]").unwrap_err().contains("names no volume"));
+    assert_eq!(
+        check("resources: {limits: {cpu: 100m, memory: 1.5Gi, a: '1e3'}}"),
+        Ok(())
+    );
+    assert!(
+        check("resources: {limits: {memory: 512MB}}")
+            .unwrap_err()
+            .contains("limits.memory: must be a quantity")
+    );
+    assert!(
+        check("ports: [{containerPort: 99999}]")
+            .unwrap_err()
+            .contains("between 1 and 65535")
+    );
+    assert!(
+        check("imagePullPolicy: always")
+            .unwrap_err()
+            .contains("must be one of")
+    );
+    assert!(
+        check("volumeMounts: [{name: a, mountPath: /a}]")
+            .unwrap_err()
+            .contains("names no volume")
+    );
 }
 
 #[test]
 fn input_past_a_limit_is_refused() {
-    assert_eq!(parse(&" ".repeat(MAX_BYTES + 1)), Err(ManifestError::TooLarge));
-    let levels = (1..12).map(|level| format!("a{level}: &a{level} [{}]\n", format!("*a{},", level - 1).repeat(9)));
+    assert_eq!(
+        parse(&" ".repeat(MAX_BYTES + 1)),
+        Err(ManifestError::TooLarge)
+    );
+    let levels = (1..12).map(|level| {
+        format!(
+            "a{level}: &a{level} [{}]\n",
+            format!("*a{},", level - 1).repeat(9)
+        )
+    });
     let wide = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(1000));
-    for text in [format!("a0: &a0 x\n{}", levels.collect::<String>()), wide, "[".repeat(65) + &"]".repeat(65)] {
-        assert!(matches!(documents(text.as_bytes()), Err(ManifestError::Syntax(_))), "{}", &text[..20]);
+    for text in [
+        format!("a0: &a0 x\n{}", levels.collect::<String>()),
+        wide,
+        "[".repeat(65) + &"]".repeat(65),
+    ] {
+        assert!(
+            matches!(documents(text.as_bytes()), Err(ManifestError::Syntax(_))),
+            "{}",
+            &text[..20]
+        );
     }
 }
 
@@ -106,56 +192,137 @@ fn json_may_hold_characters_that_yaml_may_not() {
 
 #[test]
 fn a_syntax_error_quotes_no_value() {
-    let error = parse(&format!("{POD}    env: [{{name: A, value: \"hunter2}}]\n")).unwrap_err().to_string();
-    assert!(error.contains("line") && !error.contains("hunter2"), "{error}");
+    let error = parse(&format!("{POD}    env: [{{name: A, value: \"hunter2}}]\n"))
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("line") && !error.contains("hunter2"),
+        "{error}"
+    );
 }
 
 #[test]
 fn a_seal_survives_reformatting_but_not_an_edit_and_keeps_unknown_fields() {
-    let pod = with_spec(json!({"newField": [1.5]})).edit(|pod| pod["metadata"]["uid"] = "fixed".into()).unwrap();
+    let pod = with_spec(json!({"newField": [1.5]}))
+        .edit(|pod| pod["metadata"]["uid"] = "fixed".into())
+        .unwrap();
     let sealed = Manifest::parse(&pod.seal("id")).unwrap();
-    assert_eq!((&sealed.spec()["newField"], &sealed.value()["metadata"]["uid"]), (&json!([1.5]), &Value::Null));
-    assert!(parse(&installer_api::manifest::to_yaml(sealed.value())).unwrap().is_sealed());
-    assert!(!sealed.edit(|pod| pod["spec"]["hostNetwork"] = false.into()).unwrap().is_sealed());
+    assert_eq!(
+        (
+            &sealed.spec()["newField"],
+            &sealed.value()["metadata"]["uid"]
+        ),
+        (&json!([1.5]), &Value::Null)
+    );
+    assert!(
+        parse(&installer_api::manifest::to_yaml(sealed.value()))
+            .unwrap()
+            .is_sealed()
+    );
+    assert!(
+        !sealed
+            .edit(|pod| pod["spec"]["hostNetwork"] = false.into())
+            .unwrap()
+            .is_sealed()
+    );
 }
 
 #[test]
 fn s28_references_to_api_objects_are_refused_by_their_path() {
-    let container = |field: &str, value| json!({"containers": [{"name": "a", "image": "a", field: value}]});
+    let container =
+        |field: &str, value| json!({"containers": [{"name": "a", "image": "a", field: value}]});
     for (spec, path) in [
-        (json!({"serviceAccountName": "a"}), "spec.serviceAccountName"),
-        (json!({"imagePullSecrets": [{"name": "a"}]}), "spec.imagePullSecrets"),
-        (container("envFrom", json!([{}])), "spec.containers[0].envFrom"),
-        (container("env", json!([{"valueFrom": {"secretKeyRef": {}}}])), "env[0].valueFrom.secretKeyRef"),
-        (json!({"volumes": [{"persistentVolumeClaim": {}}]}), "spec.volumes[0].persistentVolumeClaim"),
-        (json!({"volumes": [{"projected": {"sources": [{"secret": {}}]}}]}), "projected.sources[0].secret"),
-        (json!({"volumes": [{"rbd": {"secretRef": {}}}]}), "spec.volumes[0].rbd.secretRef"),
+        (
+            json!({"serviceAccountName": "a"}),
+            "spec.serviceAccountName",
+        ),
+        (
+            json!({"imagePullSecrets": [{"name": "a"}]}),
+            "spec.imagePullSecrets",
+        ),
+        (
+            container("envFrom", json!([{}])),
+            "spec.containers[0].envFrom",
+        ),
+        (
+            container("env", json!([{"valueFrom": {"secretKeyRef": {}}}])),
+            "env[0].valueFrom.secretKeyRef",
+        ),
+        (
+            json!({"volumes": [{"persistentVolumeClaim": {}}]}),
+            "spec.volumes[0].persistentVolumeClaim",
+        ),
+        (
+            json!({"volumes": [{"projected": {"sources": [{"secret": {}}]}}]}),
+            "projected.sources[0].secret",
+        ),
+        (
+            json!({"volumes": [{"rbd": {"secretRef": {}}}]}),
+            "spec.volumes[0].rbd.secretRef",
+        ),
     ] {
         let error = mounted(with_spec(spec)).unwrap_err().to_string();
-        assert!(error.contains(&format!("{path}: a static pod may not refer")), "{error}");
+        assert!(
+            error.contains(&format!("{path}: a static pod may not refer")),
+            "{error}"
+        );
     }
 }
 
 #[test]
 fn an_items_path_cannot_leave_its_volume_or_clash() {
-    for paths in [&["../x"][..], &["/etc/x"], &["a/../../x"], &[""], &["."], &["a", "./a"], &["a/b", "a"]] {
-        let items: Vec<Value> = paths.iter().map(|path| json!({"key": "k", "path": path})).collect();
-        let pod = with_spec(json!({"volumes": [{"name": "v", "configMap": {"name": "c", "items": items}}]}));
-        assert!(template::volumes(&pod).unwrap_err().to_string().contains(".path: "), "{paths:?}");
+    for paths in [
+        &["../x"][..],
+        &["/etc/x"],
+        &["a/../../x"],
+        &[""],
+        &["."],
+        &["a", "./a"],
+        &["a/b", "a"],
+    ] {
+        let items: Vec<Value> = paths
+            .iter()
+            .map(|path| json!({"key": "k", "path": path}))
+            .collect();
+        let pod = with_spec(
+            json!({"volumes": [{"name": "v", "configMap": {"name": "c", "items": items}}]}),
+        );
+        assert!(
+            Volume::all_of(&pod)
+                .unwrap_err()
+                .to_string()
+                .contains(".path: "),
+            "{paths:?}"
+        );
     }
 }
 
 #[test]
 fn a_volume_honours_items_modes_and_optional() {
-    let content = Content { text: [("a".into(), "1".into()), ("b".into(), "2".into())].into(), ..Default::default() };
+    let content = Content {
+        text: [("a".into(), "1".into()), ("b".into(), "2".into())].into(),
+        ..Default::default()
+    };
     let files = |optional| {
-        let items = json!([{"key": "a", "path": "x/y", "mode": 0o400}, {"key": "absent", "path": "z"}]);
+        let items =
+            json!([{"key": "a", "path": "x/y", "mode": 0o400}, {"key": "absent", "path": "z"}]);
         let source = json!({"secretName": "s", "items": items, "optional": optional});
-        template::volumes(&with_spec(json!({"volumes": [{"name": "v", "secret": source}]}))).unwrap()[0]
+        Volume::all_of(&with_spec(
+            json!({"volumes": [{"name": "v", "secret": source}]}),
+        ))
+        .unwrap()[0]
             .files(Some(&content))
     };
-    assert_eq!(files(true).unwrap(), [("x/y".into(), (&b"1"[..], 0o400))].into());
-    assert!(files(false).unwrap_err().to_string().contains("secret/s has no key \"absent\""));
+    assert_eq!(
+        files(true).unwrap(),
+        [("x/y".into(), (&b"1"[..], 0o400))].into()
+    );
+    assert!(
+        files(false)
+            .unwrap_err()
+            .to_string()
+            .contains("secret/s has no key \"absent\"")
+    );
 }
 
 /// Values built from the keys that our code looks at, so that most cases get past the first check.
@@ -185,7 +352,11 @@ fn pod_like() -> impl Strategy<Value = Value> {
         "",
     ];
     let word = || proptest::sample::select(WORDS);
-    let leaf = prop_oneof![word().prop_map(Value::from), any::<i64>().prop_map(Value::from), Just(Value::Null)];
+    let leaf = prop_oneof![
+        word().prop_map(Value::from),
+        any::<i64>().prop_map(Value::from),
+        Just(Value::Null)
+    ];
     leaf.prop_recursive(4, 40, 5, move |inner| {
         prop_oneof![
             proptest::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
@@ -196,11 +367,18 @@ fn pod_like() -> impl Strategy<Value = Value> {
 
 fn exercise(pod: Manifest) {
     Probe::all_of(&pod);
-    pod.check().ok();
-    for volume in template::volumes(&pod).unwrap_or_default() {
-        let content = Content { text: [("v".into(), "1".into())].into(), ..Default::default() };
+    pod.validate().ok();
+    for volume in Volume::all_of(&pod).unwrap_or_default() {
+        let content = Content {
+            text: [("v".into(), "1".into())].into(),
+            ..Default::default()
+        };
         for path in volume.files(Some(&content)).unwrap_or_default().keys() {
-            assert!(path.components().all(|part| matches!(part, std::path::Component::Normal(_))), "{path:?}");
+            assert!(
+                path.components()
+                    .all(|part| matches!(part, std::path::Component::Normal(_))),
+                "{path:?}"
+            );
         }
     }
     if let Ok(pod) = mounted(pod) {
@@ -242,7 +420,7 @@ proptest! {
         if let Some((revision, attempt)) = names.parse_installer(&text, "1") {
             prop_assert_eq!(names.installer(revision, attempt, "1"), text.clone());
         }
-        prop_assert!(number(&text).is_none_or(|number| number.to_string() == text));
+        prop_assert!(canonical_number(&text).is_none_or(|number| number.to_string() == text));
         prop_assert!(text::duration(&text).is_err() || !text.starts_with('-'));
         let report = Report::parse(&text);
         prop_assert_eq!(Report::parse(&report.to_string()), report);

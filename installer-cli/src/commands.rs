@@ -1,27 +1,33 @@
-//! The node program's command line.
+//! The command line of `installer-cli`.
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use installer_api::args::InstallArgs;
-use installer_api::logging::Logging;
-use installer_api::report::{Reason, Report};
-use installer_api::signal::termination;
+use installer_api::client::logging::Logging;
+use installer_api::client::signal::termination;
+use installer_api::protocol::{InstallArgs, Report, UninstallArgs};
+use installer_api::resource::Reason;
 
-use crate::disk::Context;
+use crate::node::disk::Context;
 use crate::{Installer, cert_syncer, inspect, monitor, prune, restore};
 
 /// Installs, inspects and restores revisions of a static pod on this node
 #[derive(clap::Parser)]
-#[command(name = crate::PROGRAM, version, args_override_self = true)]
+#[command(name = crate::BINARY, version, args_override_self = true)]
 pub struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
     logging: Logging,
     /// Where the kubelet reads the cause of a failure
-    #[arg(long, global = true, hide = true, env = "TERMINATION_LOG", default_value = "/dev/termination-log")]
+    #[arg(
+        long,
+        global = true,
+        hide = true,
+        env = "TERMINATION_LOG",
+        default_value = "/dev/termination-log"
+    )]
     termination_log: PathBuf,
 }
 
@@ -29,9 +35,9 @@ pub struct Cli {
 enum Command {
     /// Install one revision, so that a crash at any point leaves a whole old or new pod
     Installer(Box<InstallArgs>),
-    /// Remove the folders of old revisions
+    /// Remove the directories of old revisions
     Prune(prune::Args),
-    /// Keep a certificate folder equal to its ConfigMaps and Secrets
+    /// Keep a certificate directory equal to its ConfigMaps and Secrets
     CertSyncer(cert_syncer::Args),
     /// Probe a new pod, and go back to the last good one if it does not start
     StartupMonitor(monitor::Args),
@@ -40,10 +46,10 @@ enum Command {
     /// Put an earlier revision back; needs no API server
     Restore(restore::Args),
     /// Remove a StaticPodSet's pod and revisions from this node
-    Uninstall(prune::UninstallArgs),
+    Uninstall(UninstallArgs),
     /// Do nothing until stopped; guard pods run this
     Idle,
-    /// Copy this program, so that it can run in another image to have that image pulled
+    /// Copy this binary, so that it can run in another image to have that image pulled
     #[command(hide = true)]
     CopySelf { to: PathBuf },
 }
@@ -53,12 +59,21 @@ impl Cli {
     pub async fn run(self) -> ExitCode {
         self.logging.start();
         // The kubelet makes this file. Outside a pod there is none, and none is made.
-        let tell_kubelet = |report: &Report| {
-            let log = std::fs::OpenOptions::new().write(true).truncate(true).open(&self.termination_log);
+        let write_termination_message = |report: &Report| {
+            let log = std::fs::OpenOptions::new()
+                .write(true)
+                .truncate(true)
+                .open(&self.termination_log);
             log.and_then(|mut log| write!(log, "{report}")).ok();
         };
-        let Err(report) = self.command.run_until_stopped(tell_kubelet).await else { return ExitCode::SUCCESS };
-        tell_kubelet(&report);
+        let Err(report) = self
+            .command
+            .run_until_stopped(write_termination_message)
+            .await
+        else {
+            return ExitCode::SUCCESS;
+        };
+        write_termination_message(&report);
         match report.reason {
             Reason::InstallerFailed => eprintln!("error: {}", report.message),
             _ => eprintln!("error: {report}"),
@@ -68,39 +83,42 @@ impl Cli {
 }
 
 impl Command {
-    /// No step that changes files awaits in the middle, so a signal cannot cut one in half.
-    async fn run_until_stopped(self, tell_kubelet: impl Fn(&Report)) -> Result<(), Report> {
-        let stopped = termination().map_err(|error| Report::new(Reason::InstallerFailed, error))?;
+    /// No step that changes files awaits in the middle, so a signal cannot interrupt one.
+    async fn run_until_stopped(
+        self,
+        write_termination_message: impl Fn(&Report),
+    ) -> Result<(), Report> {
+        let stopped =
+            termination().map_err(|error| Report::from_error(Reason::InstallerFailed, error))?;
         let runs_for_ever = match &self {
             Self::CertSyncer(_) | Self::Idle => true,
-            Self::StartupMonitor(args) => args.waits_to_be_stopped(),
+            Self::StartupMonitor(args) => args.is_library_gos(),
             _ => false,
         };
         let output = tokio::select! {
             biased;
-            () = stopped => match runs_for_ever {
-                true => return Ok(()),
-                false => return Err(Report::new(Reason::InstallerFailed, "stopped by a signal")),
-            },
-            output = self.run(tell_kubelet) => output?,
+            () = stopped => {
+                return if runs_for_ever { Ok(()) } else { Err(Report::installer_failed("stopped by a signal")) };
+            }
+            output = self.run(write_termination_message) => output?,
         };
         // A closed pipe is no failure.
         std::io::stdout().write_all(output.as_bytes()).ok();
         Ok(())
     }
 
-    async fn run(self, tell_kubelet: impl Fn(&Report)) -> Result<String, Report> {
+    async fn run(self, write_termination_message: impl Fn(&Report)) -> Result<String, Report> {
         match self {
             Self::Installer(args) => Installer::new(*args).run().await,
             Self::Prune(args) => args.run().await,
             Self::CertSyncer(args) => args.run().await,
-            Self::StartupMonitor(args) => args.run(tell_kubelet).await,
+            Self::StartupMonitor(args) => args.run(write_termination_message).await,
             Self::Inspect(args) => args.run(),
             Self::Restore(args) => args.run().await,
-            Self::Uninstall(args) => args.run().await,
+            Self::Uninstall(args) => prune::uninstall(&args).await,
             Self::Idle => std::future::pending().await,
             Self::CopySelf { to } => {
-                std::fs::copy("/proc/self/exe", &to).doing("write", &to)?;
+                std::fs::copy("/proc/self/exe", &to).context("write", &to)?;
                 Ok(String::new())
             }
         }

@@ -1,91 +1,177 @@
 //! `inspect`: what is on this node, with no API server.
 
-use installer_api::manifest::differences;
-use installer_api::names::annotation;
-use installer_api::text::{one_line, some_of};
+use installer_api::manifest::{Manifest, differences};
+use installer_api::protocol::annotation;
+use installer_api::text::{join_first_few, one_line};
 
-use crate::disk::{self, Result};
-use crate::live::{Author, Live};
-use crate::place::Place;
-use crate::site::{Site, read_manifest};
+use crate::Result;
+use crate::node::{Author, ManifestDir, NodeDirs, PodPaths, RevisionDir, disk, read_manifest};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// One static pod, as NAME or NAMESPACE/NAME [default: all]
     name: Option<String>,
     #[command(flatten)]
-    place: Place,
+    dirs: NodeDirs,
 }
+
+/// A label, and what it says.
+type Row = (&'static str, String);
 
 impl Args {
     pub fn run(self) -> Result<String> {
         let mut sections = Vec::new();
-        for site in self.place.sites(self.name.as_deref())? {
-            let rows =
-                facts(&site)?.into_iter().map(|(label, fact)| format!("  {label:<11}{}\n", one_line(&fact, 2000)));
-            sections.push(format!("{}\n{}", one_line(site.title(), 400), rows.collect::<String>()));
+        for paths in self.dirs.find_pods(self.name.as_deref())? {
+            let mut section = one_line(&paths.display_name(), 400) + "\n";
+            for (label, text) in rows(&paths)? {
+                section += &format!("  {label:<11}{}\n", one_line(&text, 2000));
+            }
+            sections.push(section);
         }
         Ok(sections.join("\n"))
     }
 }
 
-fn facts(site: &Site) -> Result<Vec<(&'static str, String)>> {
-    let live = Live::read(site)?;
-    let pod = live.main(site);
-    let folder = pod.and_then(|pod| site.folder_of(pod));
-    let mut facts = vec![("Manifest:", site.live().display().to_string())];
-    facts.push((
-        "Live:",
-        match (live.get(&site.manifest_name), &folder) {
-            (None, _) => "none; the file is missing".into(),
-            (Some(_), Some(folder)) => format!("revision {}", folder.revision),
-            (Some(_), None) if pod.is_none() => "none; the file is not a valid Pod".into(),
-            (Some(_), None) => "a manifest from no revision".into(),
-        },
-    ));
-    if let Some((pod, failed)) = pod.and_then(|pod| Some((pod, pod.annotation(annotation::FALLBACK_FOR)?))) {
-        facts.push((
-            "Fallback:",
-            format!("from revision {failed}: {}", pod.annotation(annotation::FALLBACK_MESSAGE).unwrap_or_default()),
-        ));
+fn rows(paths: &PodPaths) -> Result<Vec<Row>> {
+    let manifests = ManifestDir::read(paths)?;
+    let pod = manifests.main_pod();
+    let live_dir = pod.and_then(|pod| paths.revision_dir_of(pod));
+    let live = match &live_dir {
+        Some(dir) => format!("revision {}", dir.revision),
+        None if manifests.main_file().is_none() => "none; the file is missing".into(),
+        None if pod.is_none() => "none; the file is not a valid Pod".into(),
+        None => "a manifest from no revision".into(),
+    };
+    let mut rows = vec![
+        ("Manifest:", paths.live_manifest().display().to_string()),
+        ("Live:", live),
+    ];
+    if let Some(pod) = pod
+        && let Some(failed) = pod.annotation(annotation::FALLBACK_FOR)
+    {
+        let cause = pod
+            .annotation(annotation::FALLBACK_MESSAGE)
+            .unwrap_or_default();
+        rows.push(("Fallback:", format!("from revision {failed}: {cause}")));
     }
-    let installed = folder.as_ref().or(site.folders()?.last()).map(|folder| site.copy_in(&folder.name));
-    let installed = installed.as_deref().map_or(Ok(None), read_manifest)?;
-    match (live.get(&site.manifest_name).map(|file| &file.author), pod.zip(installed.as_ref())) {
-        (Some(Author::OtherSet(other)), _) => {
-            facts.push(("Conflict:", format!("the manifest belongs to the set {other}")))
-        }
-        (Some(Author::Edited | Author::Stranger), Some((pod, installed))) => {
-            let mut paths = differences(installed.value(), pod.value());
-            paths.retain(|path| !path.contains("staticpod.dev/"));
-            facts.push(("Edited:", format!("changed since it was installed, at {}", some_of(&paths, ", "))));
+    let installed = match live_dir.as_ref().or(paths.revision_dirs()?.last()) {
+        Some(dir) => read_manifest(&paths.manifest_copy(dir))?,
+        None => None,
+    };
+    rows.extend(edits_and_conflicts(paths, &manifests, installed.as_ref()));
+    rows.extend(files_on_disk(paths, live_dir.as_ref())?);
+    Ok(rows)
+}
+
+/// `installed` is the manifest as the installer last wrote it.
+fn edits_and_conflicts(
+    paths: &PodPaths,
+    manifests: &ManifestDir,
+    installed: Option<&Manifest>,
+) -> Vec<Row> {
+    let mut rows = Vec::new();
+    let author = manifests.main_file().map(|file| &file.author);
+    match (author, manifests.main_pod(), installed) {
+        (Some(Author::OtherSet(other)), ..) => rows.push((
+            "Conflict:",
+            format!("the manifest belongs to the set {other}"),
+        )),
+        (Some(Author::Edited | Author::Unmanaged), Some(pod), Some(installed)) => {
+            let mut fields = differences(installed.value(), pod.value());
+            fields.retain(|field| !field.contains("staticpod.dev/"));
+            rows.push((
+                "Edited:",
+                format!(
+                    "changed since it was installed, at {}",
+                    join_first_few(&fields, ", ")
+                ),
+            ));
         }
         _ => {}
     }
-    for twin in pod
-        .or(installed.as_ref())
-        .iter()
-        .flat_map(|pod| live.naming(&pod.full_name()).map(str::to_owned).collect::<Vec<_>>())
-    {
-        if twin != site.manifest_name {
-            facts.push((
+    if let Some(pod) = manifests.main_pod().or(installed) {
+        for duplicate in manifests
+            .naming(&pod.full_name())
+            .filter(|name| *name != paths.manifest_name())
+        {
+            let path = paths.manifest_dir.join(duplicate);
+            rows.push((
                 "Conflict:",
-                format!("{} names the same pod; move it out of the folder", site.manifest_dir.join(twin).display()),
+                format!(
+                    "{} names the same pod; move it out of the directory",
+                    path.display()
+                ),
             ));
         }
     }
-    let last_good = site.last_good()?;
-    for on_disk in site.folders()? {
-        let is_live = if folder.as_ref() == Some(&on_disk) { " (live)" } else { "" };
-        let is_good = if last_good == Some(site.copy_in(&on_disk.name)) { " (last good)" } else { "" };
-        facts.push(("On disk:", format!("revision {} in {}{is_live}{is_good}", on_disk.revision, on_disk.name)));
-    }
-    for (name, _) in disk::list(&site.kept_dir())?.into_iter().filter(|(name, _)| name.ends_with(&site.manifest_name)) {
-        let path = site.kept_dir().join(name);
-        facts.push((
-            "Kept:",
-            format!("{}{}", path.display(), if last_good.as_ref() == Some(&path) { " (last good)" } else { "" }),
+    rows
+}
+
+fn files_on_disk(paths: &PodPaths, live_dir: Option<&RevisionDir>) -> Result<Vec<Row>> {
+    let last_good = paths.last_good()?;
+    let last_good_label = |manifest| {
+        if last_good == Some(manifest) {
+            " (last good)"
+        } else {
+            ""
+        }
+    };
+    let mut rows = Vec::new();
+    for dir in paths.revision_dirs()? {
+        let live_label = if live_dir == Some(&dir) {
+            " (live)"
+        } else {
+            ""
+        };
+        let good_label = last_good_label(paths.manifest_copy(&dir));
+        rows.push((
+            "On disk:",
+            format!(
+                "revision {} in {}{live_label}{good_label}",
+                dir.revision, dir.name
+            ),
         ));
     }
-    Ok(facts)
+    for (name, _) in disk::list(&paths.backup_dir())? {
+        if name.ends_with(paths.manifest_name()) {
+            let path = paths.backup_dir().join(name);
+            rows.push((
+                "Kept:",
+                format!("{}{}", path.display(), last_good_label(path.clone())),
+            ));
+        }
+    }
+    Ok(rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::test_node::{TestNode, pod};
+
+    #[test]
+    fn it_shows_edits_conflicts_and_the_role_of_each_revision() {
+        let node = TestNode::set();
+        node.paths
+            .set_last_good(&node.install(1, pod("web")))
+            .unwrap();
+        node.install(2, pod("web"));
+        node.edit_live_manifest();
+        node.write("web.bak", &pod("web"));
+        let output = Args {
+            name: None,
+            dirs: node.dirs(),
+        }
+        .run()
+        .unwrap();
+        for text in [
+            "Live:      revision 2",
+            "at spec.hostname",
+            "web.bak names the same pod",
+            "1-0123456789abcdef (last good)",
+            "(live)",
+        ] {
+            assert!(output.contains(text), "{output}");
+        }
+    }
 }

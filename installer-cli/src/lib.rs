@@ -1,24 +1,33 @@
 #![doc = include_str!("../README.md")]
 
-mod cert_syncer;
-mod certs;
-mod commands;
-mod disk;
+// Each module imports only from those listed before it.
+mod node;
+
 mod fetch;
+
 mod inspect;
-mod install;
-mod live;
-mod monitor;
-mod place;
+
 mod prune;
+
 mod restore;
-mod site;
-mod tree;
+
+mod monitor;
+
+mod install;
+
+mod cert_syncer;
+
+mod commands;
+
+#[doc(hidden)]
+pub mod plugin;
 
 #[doc(hidden)]
 pub use commands::Cli;
 pub use install::Installer;
-pub use installer_api::args::InstallArgs;
-pub use installer_api::report::{Reason, Report};
+pub use installer_api::protocol::{InstallArgs, Report};
+pub use installer_api::resource::Reason;
 
-const PROGRAM: &str = installer_api::names::NODE_PROGRAM;
+const BINARY: &str = installer_api::protocol::names::INSTALLER_BINARY;
+
+type Result<T, E = Report> = std::result::Result<T, E>;

@@ -1,54 +1,72 @@
 //! Removing revisions from a node: `prune` and `uninstall`.
 
+use std::num::ParseIntError;
 use std::path::{Path, PathBuf};
 
 use installer_api::Revision;
-use installer_api::names;
+use installer_api::manifest::Manifest;
+use installer_api::protocol::{Layout, UninstallArgs};
+use installer_api::text;
 
-use crate::disk::{self, Context, Result};
-use crate::live::{Live, Switch};
-use crate::site::{Folder, Site};
+use crate::Result;
+use crate::node::disk::{self, Context};
+use crate::node::{ManifestChange, ManifestDir, PodPaths, RevisionDir};
 
-/// Removes the revision folders whose numbers are `unwanted`, unless the live or the last good
+/// Removes the revision directories whose numbers are `unwanted`, unless the live or the last good
 /// manifest uses them. The caller holds the lock.
-pub fn folders(site: &Site, unwanted: impl Fn(Revision) -> bool) -> Result<()> {
-    let last_good = site.last_good()?;
-    let mut users = Vec::new();
-    for path in last_good.iter().chain([&site.live()]) {
-        users.extend(disk::read(path)?);
-    }
-    let pods = users.iter().filter_map(|bytes| installer_api::manifest::Manifest::parse(bytes).ok());
-    let installed_from: Vec<_> = pods.filter_map(|pod| site.folder_of(&pod)).collect();
-    let texts: Vec<_> = users.iter().map(|bytes| String::from_utf8_lossy(bytes)).collect();
-    let is_mounted = |name: &str| {
-        let mut words =
-            texts.iter().flat_map(|text| text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '.'));
-        words.any(|word| word == name)
-    };
-    let is_last_good =
-        |name: &str| last_good.as_deref().and_then(Path::parent).is_some_and(|folder| folder.ends_with(name));
-
-    let is_used =
-        |folder: &Folder| installed_from.contains(folder) || is_mounted(&folder.name) || is_last_good(&folder.name);
-    let (used, mut doomed): (Vec<_>, Vec<_>) = site.folders()?.into_iter().partition(is_used);
-    // After an etcd restore a number can have two folders, and the one that is not in use is stale.
-    doomed.retain(|folder| unwanted(folder.revision) || used.iter().any(|used| used.revision == folder.revision));
-    if doomed.is_empty() {
+pub fn remove_revisions(paths: &PodPaths, unwanted: impl Fn(Revision) -> bool) -> Result<()> {
+    let mut to_remove = paths.revision_dirs()?;
+    let in_use = dirs_in_use(paths, &to_remove)?;
+    // After an etcd restore a number can have two directories, and the one that is not in use is stale.
+    let is_stale = |dir: &RevisionDir| in_use.iter().any(|used| used.revision == dir.revision);
+    to_remove.retain(|dir| !in_use.contains(dir) && (unwanted(dir.revision) || is_stale(dir)));
+    if to_remove.is_empty() {
         return Ok(());
     }
-    // Moved away first, so that a crash leaves no half-emptied folder that could be restored.
-    let bin = site.staging()?;
-    for folder in doomed {
-        let path = site.resource_dir.join(&folder.name);
-        std::fs::rename(&path, bin.path().join(&folder.name)).doing("remove", &path)?;
-        tracing::info!(revision = folder.revision, "pruned {}", path.display());
+    // They are moved away first, so that a crash leaves no half-emptied directory that could be restored.
+    let trash = paths.staging_dir()?;
+    for dir in to_remove {
+        let path = paths.resource_dir.join(&dir.name);
+        std::fs::rename(&path, trash.path().join(&dir.name)).context("remove", &path)?;
+        tracing::info!(revision = dir.revision, "pruned {}", path.display());
     }
-    disk::sync(&site.resource_dir)?;
-    disk::remove(bin.path())
+    disk::sync(&paths.resource_dir)?;
+    disk::remove(trash.path())
 }
 
-fn revision_or_nothing(text: &str) -> std::result::Result<Option<Revision>, std::num::ParseIntError> {
-    (!text.is_empty()).then(|| text.trim().parse()).transpose()
+fn dirs_in_use(paths: &PodPaths, dirs: &[RevisionDir]) -> Result<Vec<RevisionDir>> {
+    let last_good = paths.last_good()?;
+    let mut in_use = Vec::new();
+    if let Some(parent) = last_good.as_deref().and_then(Path::parent) {
+        in_use.extend(
+            dirs.iter()
+                .filter(|dir| parent.ends_with(&dir.name))
+                .cloned(),
+        );
+    }
+    for manifest in last_good.iter().chain([&paths.live_manifest()]) {
+        let Some(bytes) = disk::read(manifest)? else {
+            continue;
+        };
+        if let Ok(pod) = Manifest::parse(&bytes) {
+            in_use.extend(paths.revision_dir_of(&pod));
+        }
+        // A manifest that was edited by hand may mount any revision, and need not even parse.
+        let text = String::from_utf8_lossy(&bytes);
+        for word in text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '.') {
+            in_use.extend(dirs.iter().find(|dir| dir.name == word).cloned());
+        }
+    }
+    in_use.retain(|dir| dirs.contains(dir));
+    Ok(in_use)
+}
+
+/// Go's flags accept an empty item, which names nothing.
+fn list_item(text: &str) -> Result<Option<Revision>, ParseIntError> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    text.trim().parse().map(Some)
 }
 
 #[derive(clap::Args)]
@@ -58,64 +76,97 @@ pub struct Args {
     #[arg(long, value_parser = clap::value_parser!(i32).range(1..), value_name = "N")]
     max_eligible_revision: Revision,
     /// These revisions stay
-    #[arg(long, value_delimiter = ',', value_parser = revision_or_nothing, value_name = "NUMBERS")]
+    #[arg(long, value_delimiter = ',', value_parser = list_item, value_name = "NUMBERS")]
     protected_revisions: Vec<Option<Revision>>,
     /// Where revisions are kept
     #[arg(long, value_name = "DIR")]
     resource_dir: PathBuf,
-    /// The pod's ConfigMap, which the folders are named after
-    #[arg(long, value_parser = names::object_name, value_name = "NAME")]
+    /// The pod's ConfigMap, which the directories are named after
+    #[arg(long, value_parser = text::object_name, value_name = "NAME")]
     static_pod_name: String,
-    /// The kubelet's manifest folder; the live manifest's revision stays [default: "manifests", beside --resource-dir]
+    /// The kubelet's manifest directory; the live manifest's revision stays [default: "manifests", beside --resource-dir]
     #[arg(long, value_name = "DIR")]
     pod_manifest_dir: Option<PathBuf>,
 }
 
 impl Args {
     pub async fn run(self) -> Result<String> {
-        std::fs::read_dir(&self.resource_dir).doing("list", &self.resource_dir)?;
-        let manifest_dir = self.pod_manifest_dir.unwrap_or_else(|| self.resource_dir.with_file_name("manifests"));
-        let site = Site::new(&self.resource_dir, &manifest_dir, &self.static_pod_name, None)?;
-        let _lock = site.lock().await?;
-        folders(&site, |number| {
-            number <= self.max_eligible_revision && !self.protected_revisions.contains(&Some(number))
+        // Taking the lock would create a directory that is missing, and so hide a mistyped flag.
+        std::fs::read_dir(&self.resource_dir).context("list", &self.resource_dir)?;
+        let manifest_dir = self
+            .pod_manifest_dir
+            .unwrap_or_else(|| self.resource_dir.with_file_name("manifests"));
+        let paths = PodPaths::new(
+            Layout::library_go(&self.static_pod_name, Vec::new()),
+            &self.resource_dir,
+            &manifest_dir,
+        )?;
+        let _lock = paths.lock().await?;
+        remove_revisions(&paths, |number| {
+            number <= self.max_eligible_revision
+                && !self.protected_revisions.contains(&Some(number))
         })?;
         Ok(String::new())
     }
 }
 
-#[derive(clap::Args)]
-pub struct UninstallArgs {
-    /// The StaticPodSet
-    #[arg(long, value_parser = names::object_name, value_name = "NAME")]
-    set: String,
-    /// Its namespace
-    #[arg(long, value_parser = names::object_name)]
-    namespace: String,
-    /// The set's own folder of revisions
-    #[arg(long, value_name = "DIR")]
-    resource_dir: PathBuf,
-    /// The kubelet's manifest folder
-    #[arg(long, default_value = names::MANIFEST_DIR, value_name = "DIR")]
-    pod_manifest_dir: PathBuf,
-    /// The live manifest's file name [default: the set's name, with "-pod.yaml"]
-    #[arg(long, value_parser = names::manifest_name, value_name = "FILE")]
-    manifest_name: Option<String>,
+/// Removes a set's pod and revisions. Manifests that it did not write stay, and so do the backups of
+/// those that it replaced.
+pub async fn uninstall(args: &UninstallArgs) -> Result<String> {
+    let layout =
+        Layout::set(&args.namespace, &args.set).with_manifest_name(args.manifest_name.as_deref());
+    let paths = PodPaths::new(layout, &args.resource_dir, &args.pod_manifest_dir)?;
+    let _lock = paths.lock().await?;
+    let manifests = ManifestDir::read(&paths)?;
+    let change = ManifestChange::new(Vec::new(), &manifests).stage(&paths, &manifests, "")?;
+    change.back_up_unmanaged()?;
+    change.publish()?;
+    disk::remove(&paths.last_good_link())?;
+    disk::remove(&paths.installed_marker())?;
+    remove_revisions(&paths, |_| true)?;
+    Ok(String::new())
 }
 
-impl UninstallArgs {
-    /// Manifests that the set did not write stay, and so do the copies of those that it replaced.
-    pub async fn run(self) -> Result<String> {
-        let site = Site::of_pod(&self.resource_dir, &self.pod_manifest_dir, &self.set, self.manifest_name.as_deref())?
-            .owned_by(&self.namespace, &self.set);
-        let _lock = site.lock().await?;
-        let live = Live::read(&site)?;
-        let switch = Switch::to(Vec::new(), &live).stage(&site, &live, "")?;
-        switch.keep_foreign(&site)?;
-        switch.publish(&site)?;
-        disk::remove(&site.last_good_link())?;
-        disk::remove(&site.record())?;
-        folders(&site, |_| true)?;
-        Ok(String::new())
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::test_node::{TestNode, pod};
+
+    fn with_four_revisions() -> TestNode {
+        let node = TestNode::set();
+        for revision in 1..=4 {
+            let copy = node.install(revision, pod("web"));
+            if revision == 2 {
+                node.paths.set_last_good(&copy).unwrap();
+            }
+        }
+        node
+    }
+
+    #[test]
+    fn the_live_and_the_last_good_revision_stay() {
+        let node = with_four_revisions();
+        remove_revisions(&node.paths, |_| true).unwrap();
+        assert_eq!(node.revisions(), [2, 4]);
+    }
+
+    #[test]
+    fn a_revision_that_a_broken_manifest_mentions_stays() {
+        let node = with_four_revisions();
+        std::fs::write(
+            node.paths.live_manifest(),
+            "{{ path: /r/web-pod-3-0123456789abcdef/volumes",
+        )
+        .unwrap();
+        remove_revisions(&node.paths, |_| true).unwrap();
+        assert_eq!(node.revisions(), [2, 3]);
+    }
+
+    #[test]
+    fn a_second_directory_of_a_revision_in_use_goes_even_if_its_number_is_wanted() {
+        let node = with_four_revisions();
+        std::fs::create_dir(node.paths.resource_dir.join("web-pod-4-ffffffffffffffff")).unwrap();
+        remove_revisions(&node.paths, |_| false).unwrap();
+        assert_eq!(node.revisions(), [1, 2, 3, 4]);
     }
 }

@@ -1,16 +1,23 @@
 #![doc = include_str!("../README.md")]
 
-pub mod election;
-mod engine;
+// Each module imports only from those listed before it.
 pub mod plan;
 
-pub use engine::{Controller, Error, Leading, Operator, Options, Outlook, Resource};
-pub use installer_api::client::Api;
-pub use installer_api::input::Input;
-pub use installer_api::logging::Logging;
-pub use installer_api::manifest::Manifest;
-pub use installer_api::set::OnFailure;
-pub use installer_api::status::{Condition, NodeStatus, Status};
-pub use plan::{Desired, Source};
+pub mod election;
 
-const PROGRAM: &str = "installer-controller";
+mod runtime;
+
+mod injection;
+
+pub mod set;
+
+pub mod openshift;
+
+pub use installer_api::client::Api;
+pub use installer_api::client::logging::Logging;
+pub use installer_api::manifest::{Input, Manifest};
+pub use installer_api::resource::{Condition, Event, NodeStatus, OnFailure, Status};
+pub use plan::{Desired, Source};
+pub use runtime::{Controller, Error, Leading, Operator, Options, Resource, RolloutSnapshot};
+
+const BINARY: &str = "installer-controller";

@@ -22,7 +22,9 @@ fn main() {
     let web = Web::new(&scene, "web");
     let watch = |flags: &[&str]| {
         let mut command = cluster.command("kubectl");
-        command.args(["staticpod", "status", "web", "-n", "demo", "--watch"]).args(flags);
+        command
+            .args(["staticpod", "status", "web", "-n", "demo", "--watch"])
+            .args(flags);
         command
     };
     let show_rollout = || {
@@ -42,7 +44,10 @@ fn main() {
     web.patch(json!({ "unsupportedConfigOverrides": { "installerErrorInjection": { "failPropability": 1 } } }));
     web.publish("three");
     web.await_node(0, "the failure", |node| node.next_retry_time.is_some());
-    watch(&["--timeout=5s"]).stderr(std::process::Stdio::null()).status().unwrap();
+    watch(&["--timeout=5s"])
+        .stderr(std::process::Stdio::null())
+        .status()
+        .unwrap();
     println!("The nodes serve: {}", web.pages().join(", "));
 
     println!("\n4. Publish a fix. A new revision does not wait for the retry.");
@@ -52,8 +57,15 @@ fn main() {
 
     if keep {
         println!("\nThe cluster stays until Ctrl-C. In another terminal:");
-        println!("  export KUBECONFIG={} PATH={}:$PATH", cluster.expose().display(), cluster.dir.join("bin").display());
-        println!("  {} staticpod history web -n demo", e2e::tools::find("kubectl").unwrap().display());
+        println!(
+            "  export KUBECONFIG={} PATH={}:$PATH",
+            cluster.expose().display(),
+            cluster.dir.join("bin").display()
+        );
+        println!(
+            "  {} staticpod history web -n demo",
+            e2e::tools::find("kubectl").unwrap().display()
+        );
         loop {
             std::thread::park();
         }

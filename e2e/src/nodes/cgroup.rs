@@ -4,10 +4,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 const ROOT: &str = "/sys/fs/cgroup";
-const V1_CONTROLLERS: [&str; 8] = ["cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids"];
+const V1_CONTROLLERS: [&str; 8] = [
+    "cpu", "cpuacct", "cpuset", "memory", "devices", "freezer", "blkio", "pids",
+];
 
 pub fn version() -> u8 {
-    if Path::new(ROOT).join("cgroup.controllers").exists() { 2 } else { 1 }
+    if Path::new(ROOT).join("cgroup.controllers").exists() {
+        2
+    } else {
+        1
+    }
 }
 
 /// Each version 1 hierarchy that a kubelet needs, by its controllers, with our own cgroup in it.
@@ -15,17 +21,29 @@ fn hierarchies() -> Vec<(String, PathBuf)> {
     let own = fs::read_to_string("/proc/self/cgroup").unwrap();
     let parse = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-        let is_needed =
-            controllers == "name=systemd" || controllers.split(',').any(|name| V1_CONTROLLERS.contains(&name));
-        is_needed
-            .then(|| (controllers.to_owned(), Path::new(ROOT).join(controllers.trim_start_matches("name=")).join(path)))
+        let is_needed = controllers == "name=systemd"
+            || controllers
+                .split(',')
+                .any(|name| V1_CONTROLLERS.contains(&name));
+        is_needed.then(|| {
+            (
+                controllers.to_owned(),
+                Path::new(ROOT)
+                    .join(controllers.trim_start_matches("name="))
+                    .join(path),
+            )
+        })
     };
     own.lines().filter_map(parse).collect()
 }
 
 /// Under version 2, only the root may both hold processes and hand controllers down.
 fn parents() -> Vec<PathBuf> {
-    if version() == 2 { vec![ROOT.into()] } else { hierarchies().into_iter().map(|(_, own)| own).collect() }
+    if version() == 2 {
+        vec![ROOT.into()]
+    } else {
+        hierarchies().into_iter().map(|(_, own)| own).collect()
+    }
 }
 
 fn prefix(sandbox: &Path) -> String {
@@ -37,8 +55,9 @@ pub fn join_script(sandbox: &Path, node: &str) -> String {
     let join = |parent: PathBuf| {
         let cgroup = parent.join(prefix(sandbox) + node);
         fs::create_dir_all(&cgroup).unwrap();
-        for file in
-            ["cpuset.cpus", "cpuset.mems"].into_iter().filter(|file| version() == 1 && cgroup.join(file).exists())
+        for file in ["cpuset.cpus", "cpuset.mems"]
+            .into_iter()
+            .filter(|file| version() == 1 && cgroup.join(file).exists())
         {
             fs::write(cgroup.join(file), fs::read(parent.join(file)).unwrap()).unwrap();
         }
@@ -56,16 +75,25 @@ pub fn mount_script() -> String {
         );
     }
     let mount = |(controllers, _): (String, PathBuf)| {
-        let folder = controllers.trim_start_matches("name=");
-        let options = if folder == controllers { controllers.clone() } else { format!("none,{controllers}") };
-        let links =
-            folder.split(',').filter(|name| *name != folder).map(|name| format!("ln -s {folder} {ROOT}/{name}\n"));
+        let directory = controllers.trim_start_matches("name=");
+        let options = if directory == controllers {
+            controllers.clone()
+        } else {
+            format!("none,{controllers}")
+        };
+        let links = directory
+            .split(',')
+            .filter(|name| *name != directory)
+            .map(|name| format!("ln -s {directory} {ROOT}/{name}\n"));
         format!(
-            "mkdir {ROOT}/{folder}; mount -t cgroup -o {options} cgroup {ROOT}/{folder}\n{}",
+            "mkdir {ROOT}/{directory}; mount -t cgroup -o {options} cgroup {ROOT}/{directory}\n{}",
             links.collect::<String>()
         )
     };
-    format!("mount -t tmpfs tmpfs {ROOT}\n{}", hierarchies().into_iter().map(mount).collect::<String>())
+    format!(
+        "mount -t tmpfs tmpfs {ROOT}\n{}",
+        hierarchies().into_iter().map(mount).collect::<String>()
+    )
 }
 
 /// Removes the cgroups of the sandbox's nodes whose names begin with `node`, once their processes have gone.
@@ -82,9 +110,18 @@ pub fn remove(sandbox: &Path, node: &str) {
             .filter(|path| path.is_dir())
             .collect()
     }
-    let is_ours =
-        |cgroup: &PathBuf| cgroup.file_name().unwrap().to_string_lossy().starts_with(&(prefix(sandbox) + node));
-    for cgroup in parents().iter().flat_map(|parent| children(parent)).filter(is_ours) {
+    let is_ours = |cgroup: &PathBuf| {
+        cgroup
+            .file_name()
+            .unwrap()
+            .to_string_lossy()
+            .starts_with(&(prefix(sandbox) + node))
+    };
+    for cgroup in parents()
+        .iter()
+        .flat_map(|parent| children(parent))
+        .filter(is_ours)
+    {
         crate::wait_until("a node's processes to end", || remove_tree(&cgroup));
     }
 }

@@ -16,8 +16,12 @@ use crate::process::{Process, Run, shell};
 pub const API_ADDRESS: &str = "10.96.0.1";
 pub const HUB_ADDRESS: &str = "10.77.0.1";
 /// The kubelet overwrites these unless they already read so. Each node sees private files in their place.
-const TUNABLES: [(&str, u8); 4] =
-    [("vm/overcommit_memory", 1), ("vm/panic_on_oom", 0), ("kernel/panic", 10), ("kernel/panic_on_oops", 1)];
+const TUNABLES: [(&str, u8); 4] = [
+    ("vm/overcommit_memory", 1),
+    ("vm/panic_on_oom", 0),
+    ("kernel/panic", 10),
+    ("kernel/panic_on_oops", 1),
+];
 
 pub fn address_of(index: usize) -> String {
     format!("10.77.0.{}", 10 + index)
@@ -31,12 +35,19 @@ pub struct Kubelets {
 impl Kubelets {
     /// Builds the network and the nodes' disks, inside the sandbox's namespaces.
     pub fn new(dir: &Path, nodes: &[String]) -> Self {
-        assert_eq!(std::process::id(), 1, "real nodes are only made inside the sandbox");
+        assert_eq!(
+            std::process::id(),
+            1,
+            "real nodes are only made inside the sandbox"
+        );
         shell(&format!(
             "mount -t tmpfs tmpfs /run; ip link set lo up; ip link add hub type bridge
              ip addr add {HUB_ADDRESS}/24 dev hub; ip addr add {API_ADDRESS}/32 dev hub; ip link set hub up"
         ));
-        let this = Self { dir: dir.into(), running: Mutex::default() };
+        let this = Self {
+            dir: dir.into(),
+            running: Mutex::default(),
+        };
         for (index, node) in nodes.iter().enumerate() {
             let (address, pods) = (address_of(index), format!("10.244.{index}.0/24"));
             shell(&format!(
@@ -52,16 +63,28 @@ impl Kubelets {
 
     fn write_disk(&self, node: &str, address: &str, pods: &str) {
         let disk = self.dir.join(node);
-        for folder in ["etc/kubernetes/manifests", "etc-upper", "etc-work", "var/lib", "var/log", "cni"] {
-            fs::create_dir_all(disk.join(folder)).unwrap();
+        for directory in [
+            "etc/kubernetes/manifests",
+            "etc-upper",
+            "etc-work",
+            "var/lib",
+            "var/log",
+            "cni",
+        ] {
+            fs::create_dir_all(disk.join(directory)).unwrap();
         }
-        let (write, root) = (|name: &str, text: String| fs::write(disk.join(name), text).unwrap(), disk.display());
-        let addresses = json!({ "type": "host-local", "subnet": pods, "routes": [{ "dst": "0.0.0.0/0" }] });
+        let (write, root) = (
+            |name: &str, text: String| fs::write(disk.join(name), text).unwrap(),
+            disk.display(),
+        );
+        let addresses =
+            json!({ "type": "host-local", "subnet": pods, "routes": [{ "dst": "0.0.0.0/0" }] });
         write(
             "cni/pods.conf",
-            json!({ "cniVersion": "0.4.0", "name": "pods", "type": "ptp", "ipam": addresses }).to_string(),
+            json!({ "cniVersion": "0.4.0", "name": "pods", "type": "ptp", "ipam": addresses })
+                .to_string(),
         );
-        // Root may lack CAP_SYS_RESOURCE here, so neither program insists on lowering limits or OOM scores.
+        // Root may lack CAP_SYS_RESOURCE here, so neither binary insists on lowering limits or OOM scores.
         write(
             "containerd.toml",
             format!(
@@ -106,7 +129,7 @@ impl Kubelets {
         write("init", format!(
             "cd '{root}'; mount -t tmpfs tmpfs /run; mkdir /run/lock\n{}\
              mount -t overlay overlay -o lowerdir=/etc,upperdir=etc-upper,workdir=etc-work /etc; mkdir -p /etc/kubernetes
-             for folder in etc/kubernetes var/lib var/log; do mount --bind $folder /$folder; done; mount --make-rshared /
+             for directory in etc/kubernetes var/lib var/log; do mount --bind $directory /$directory; done; mount --make-rshared /
              containerd --config containerd.toml &
              until [ -S /run/containerd/containerd.sock ]; do sleep 0.05; done
              while true; do
@@ -125,8 +148,10 @@ impl Kubelets {
             boot.display()
         );
         shell(&format!("ip link set to-{node} up"));
-        let process =
-            Process::start(Command::new("bash").args(["-ec", &script]), &self.dir.join(format!("{node}.log")));
+        let process = Process::start(
+            Command::new("bash").args(["-ec", &script]),
+            &self.dir.join(format!("{node}.log")),
+        );
         self.running.lock().unwrap().insert(node.into(), process);
     }
 
@@ -145,22 +170,33 @@ impl Kubelets {
         }
         fs::write(disk.join("kubelet.off"), "").unwrap();
         let kubelet = fs::read_to_string(disk.join("kubelet.pid")).unwrap();
-        self.command(node, "bash").args(["-c", &format!("kill -KILL {kubelet}")]).run().ok();
+        self.command(node, "bash")
+            .args(["-c", &format!("kill -KILL {kubelet}")])
+            .run()
+            .ok();
     }
 
     /// A command that runs on the node.
-    pub fn command(&self, node: &str, program: &str) -> Command {
+    pub fn command(&self, node: &str, binary: &str) -> Command {
         let parent = self.running.lock().unwrap()[node].id();
         let init = crate::wait_for("the node to boot", || {
-            let init = fs::read_to_string(format!("/proc/{parent}/task/{parent}/children")).ok()?.trim().to_owned();
-            Path::new(&format!("/proc/{init}/root/run/containerd/containerd.sock")).exists().then_some(init)
+            let init = fs::read_to_string(format!("/proc/{parent}/task/{parent}/children"))
+                .ok()?
+                .trim()
+                .to_owned();
+            Path::new(&format!("/proc/{init}/root/run/containerd/containerd.sock"))
+                .exists()
+                .then_some(init)
         });
         let mut command = Command::new("nsenter");
-        command.args(["--target", &init, "--mount", "--pid", "--net", program]);
+        command.args(["--target", &init, "--mount", "--pid", "--net", binary]);
         command
     }
 
     pub fn load(&self, node: &str, archive: &[u8]) {
-        self.command(node, "ctr").args(["-n", "k8s.io", "images", "import", "-"]).run_with_input(archive).ok();
+        self.command(node, "ctr")
+            .args(["-n", "k8s.io", "images", "import", "-"])
+            .run_with_input(archive)
+            .ok();
     }
 }

@@ -9,10 +9,11 @@ use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::json_api::{JsonApi, core_path};
 use futures::{StreamExt, stream};
-use installer_api::client::{Api, core_path};
 use installer_api::manifest::{Manifest, items};
-use installer_api::names::{MANIFEST_DIR, annotation};
+use installer_api::protocol::annotation;
+use installer_api::protocol::names::MANIFEST_DIR;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::watcher::{Config, Event};
 use serde_json::{Value, json};
@@ -33,7 +34,7 @@ struct Node {
 
 pub struct Simulation {
     dir: PathBuf,
-    api: Api,
+    api: JsonApi,
     control_plane: Arc<ControlPlane>,
     nodes: HashMap<String, Node>,
     /// The installers that have been started, by UID, each with its process while that runs.
@@ -46,25 +47,41 @@ fn now() -> String {
 }
 
 fn pod_path(pod: &Value) -> String {
-    format!("{}/{}", core_path(pod["metadata"]["namespace"].as_str().unwrap(), "pods"), name_of(pod))
+    format!(
+        "{}/{}",
+        core_path(pod["metadata"]["namespace"].as_str().unwrap(), "pods"),
+        name_of(pod)
+    )
 }
 
 impl Simulation {
-    pub fn start(dir: &Path, api: &Api, control_plane: Arc<ControlPlane>, names: &[String]) -> Arc<Self> {
+    pub fn start(
+        dir: &Path,
+        api: &JsonApi,
+        control_plane: Arc<ControlPlane>,
+        names: &[String],
+    ) -> Arc<Self> {
         let register = |name: &String| {
             let status = json!({ "conditions": [{ "type": "Ready", "status": "True" }], "images": [{ "names": [crate::image::WEB] }] });
-            let node =
-                json!({ "metadata": { "name": name, "labels": { "kubernetes.io/hostname": name } }, "status": status });
+            let node = json!({ "metadata": { "name": name, "labels": { "kubernetes.io/hostname": name } }, "status": status });
             std::fs::create_dir_all(dir.join(name).join(&MANIFEST_DIR[1..])).unwrap();
             async move {
                 let node: Value = api.create("/api/v1/nodes", &node).await.unwrap();
                 (
                     name_of(&node).to_owned(),
-                    Node { uid: node["metadata"]["uid"].as_str().unwrap().into(), running: Default::default() },
+                    Node {
+                        uid: node["metadata"]["uid"].as_str().unwrap().into(),
+                        running: Default::default(),
+                    },
                 )
             }
         };
-        let nodes = RUNTIME.block_on(stream::iter(names).map(register).buffer_unordered(8).collect());
+        let nodes = RUNTIME.block_on(
+            stream::iter(names)
+                .map(register)
+                .buffer_unordered(8)
+                .collect(),
+        );
         let this = Arc::new(Self {
             dir: dir.into(),
             api: api.clone(),
@@ -87,22 +104,33 @@ impl Simulation {
     }
 
     fn index_of(&self, node: &str, pod: &Manifest) -> Option<PathBuf> {
-        let volume = items(&pod.spec()["volumes"]).iter().find(|volume| volume["name"] == "config")?;
-        Some(self.on_disk(node, volume["hostPath"]["path"].as_str()?).join("index.html"))
+        let volume = items(&pod.spec()["volumes"])
+            .iter()
+            .find(|volume| volume["name"] == "config")?;
+        Some(
+            self.on_disk(node, volume["hostPath"]["path"].as_str()?)
+                .join("index.html"),
+        )
     }
 
     fn on_disk(&self, node: &str, path: &str) -> PathBuf {
-        if Path::new(path).starts_with(&self.dir) { path.into() } else { self.dir.join(node).join(&path[1..]) }
+        if Path::new(path).starts_with(&self.dir) {
+            path.into()
+        } else {
+            self.dir.join(node).join(&path[1..])
+        }
     }
 
     async fn watch_pods(self: Arc<Self>) {
-        let mut events = installer_api::watch::follow(
+        let mut events = installer_api::client::watch::follow(
             kube::Api::<Pod>::all(self.api.client()),
             Config::default().fields("spec.nodeName!="),
         );
         while let Some(event) = events.next().await {
             let is_gone = matches!(event, Ok(Event::Delete(_)));
-            let Ok(Event::InitApply(pod) | Event::Apply(pod) | Event::Delete(pod)) = event else { continue };
+            let Ok(Event::InitApply(pod) | Event::Apply(pod) | Event::Delete(pod)) = event else {
+                continue;
+            };
             let pod = json!(pod);
             let (node, uid) = (
                 pod["spec"]["nodeName"].as_str().unwrap().to_owned(),
@@ -117,16 +145,29 @@ impl Simulation {
                     .copied()
                     .flatten()
                     .and_then(|id| rustix::process::Pid::from_raw(id.cast_signed()));
-                process.and_then(|process| rustix::process::kill_process(process, rustix::process::Signal::TERM).ok());
+                process.and_then(|process| {
+                    rustix::process::kill_process(process, rustix::process::Signal::TERM).ok()
+                });
                 RUNTIME.spawn(async move {
-                    while this.started.lock().unwrap().get(&uid).is_some_and(Option::is_some) {
+                    while this
+                        .started
+                        .lock()
+                        .unwrap()
+                        .get(&uid)
+                        .is_some_and(Option::is_some)
+                    {
                         tokio::time::sleep(Duration::from_millis(10)).await;
                     }
                     let at_once = kube::api::DeleteParams::default()
                         .grace_period(0)
-                        .preconditions(kube::api::Preconditions { uid: Some(uid), resource_version: None });
-                    let pods =
-                        kube::Api::<Pod>::namespaced(this.api.client(), pod["metadata"]["namespace"].as_str().unwrap());
+                        .preconditions(kube::api::Preconditions {
+                            uid: Some(uid),
+                            resource_version: None,
+                        });
+                    let pods = kube::Api::<Pod>::namespaced(
+                        this.api.client(),
+                        pod["metadata"]["namespace"].as_str().unwrap(),
+                    );
                     if is_gone {
                         this.replace_mirror(&node, &pod).await;
                     } else {
@@ -147,9 +188,9 @@ impl Simulation {
         let patch = json!({ "metadata": { "uid": pod["metadata"]["uid"] }, "status": status });
         while self
             .api
-            .merge::<Value>(&format!("{}/status", pod_path(pod)), &patch)
+            .merge(&format!("{}/status", pod_path(pod)), &patch)
             .await
-            .is_err_and(|error| error.is_passing())
+            .is_err_and(|error| error.is_transient())
         {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
@@ -166,29 +207,52 @@ impl Simulation {
             .chain([container])
             .any(|container| container["image"] == MISSING)
         {
-            let waiting =
-                json!({ "waiting": { "reason": "ErrImagePull", "message": format!("failed to pull {MISSING}") } });
+            let waiting = json!({ "waiting": { "reason": "ErrImagePull", "message": format!("failed to pull {MISSING}") } });
             return self.set_status(pod, status("Pending", waiting)).await;
         }
         let _core = self.cores.acquire().await;
-        let (code, message) = self.execute(node, pod).await.unwrap_or((128, "the container could not start".into()));
-        self.started.lock().unwrap().insert(pod["metadata"]["uid"].as_str().unwrap().into(), None);
+        let (code, message) = self
+            .execute(node, pod)
+            .await
+            .unwrap_or((128, "the container could not start".into()));
+        self.started
+            .lock()
+            .unwrap()
+            .insert(pod["metadata"]["uid"].as_str().unwrap().into(), None);
         let ended = json!({ "terminated": { "exitCode": code, "message": message } });
-        self.set_status(pod, status(if code == 0 { "Succeeded" } else { "Failed" }, ended)).await;
+        self.set_status(
+            pod,
+            status(if code == 0 { "Succeeded" } else { "Failed" }, ended),
+        )
+        .await;
         self.read_manifests(node).await;
     }
 
-    /// Runs the pod's command with its host paths below the node's folder, as its own service account.
+    /// Runs the pod's command with its host paths below the node's directory, as its own service account.
     async fn execute(&self, node: &str, pod: &Value) -> Option<(i32, String)> {
-        let (container, scratch) = (&pod["spec"]["containers"][0], tempfile::tempdir_in(&self.dir).unwrap());
-        let (namespace, account) =
-            (pod["metadata"]["namespace"].as_str()?, pod["spec"]["serviceAccountName"].as_str()?);
+        let (container, scratch) = (
+            &pod["spec"]["containers"][0],
+            tempfile::tempdir_in(&self.dir).unwrap(),
+        );
+        let (namespace, account) = (
+            pod["metadata"]["namespace"].as_str()?,
+            pod["spec"]["serviceAccountName"].as_str()?,
+        );
         let token: Value = self
             .api
-            .create(&format!("{}/{account}/token", core_path(namespace, "serviceaccounts")), &json!({}))
+            .create(
+                &format!(
+                    "{}/{account}/token",
+                    core_path(namespace, "serviceaccounts")
+                ),
+                &json!({}),
+            )
             .await
             .ok()?;
-        let (kubeconfig, log) = (scratch.path().join("kubeconfig"), scratch.path().join("termination-log"));
+        let (kubeconfig, log) = (
+            scratch.path().join("kubeconfig"),
+            scratch.path().join("termination-log"),
+        );
         self.control_plane.write_kubeconfig(
             &kubeconfig,
             &format!("https://{}", self.control_plane.address),
@@ -204,26 +268,45 @@ impl Simulation {
             .map(|word| word.as_str().unwrap().replace("=/", &rooted));
         let mut command = tokio::process::Command::new(words.next()?);
         // library-go's installer would not look at $KUBECONFIG.
-        let flag = (container["name"] == "installer").then(|| format!("--kubeconfig={}", kubeconfig.display()));
-        command.args(words.chain(flag)).env("TERMINATION_LOG", &log).stdout(Stdio::null()).stderr(Stdio::null());
+        let flag = (container["name"] == "installer")
+            .then(|| format!("--kubeconfig={}", kubeconfig.display()));
+        command
+            .args(words.chain(flag))
+            .env("TERMINATION_LOG", &log)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         for variable in items(&container["env"]) {
             let field = variable["valueFrom"]["fieldRef"]["fieldPath"]
                 .as_str()
                 .and_then(|path| pod.pointer(&format!("/{}", path.replace('.', "/"))));
-            command.env(variable["name"].as_str()?, field.unwrap_or(&variable["value"]).as_str()?);
+            command.env(
+                variable["name"].as_str()?,
+                field.unwrap_or(&variable["value"]).as_str()?,
+            );
         }
         let mut child = command.spawn().ok()?;
-        self.started.lock().unwrap().insert(pod["metadata"]["uid"].as_str()?.into(), child.id());
-        Some((child.wait().await.ok()?.code().unwrap_or(137), std::fs::read_to_string(log).ok()?))
+        self.started
+            .lock()
+            .unwrap()
+            .insert(pod["metadata"]["uid"].as_str()?.into(), child.id());
+        Some((
+            child.wait().await.ok()?.code().unwrap_or(137),
+            std::fs::read_to_string(log).ok()?,
+        ))
     }
 
     /// As a kubelet does, makes the mirror of a running pod again once it has been deleted.
     async fn replace_mirror(&self, node: &str, deleted: &Value) {
-        let Some(digest) = deleted["metadata"]["annotations"][annotation::MIRROR].as_str() else { return };
+        let Some(digest) = deleted["metadata"]["annotations"][annotation::MIRROR].as_str() else {
+            return;
+        };
         let mut running = self.nodes[node].running.lock().await;
         // It may have been made again already, and replacing that one would start a loop.
-        if let Some(name) = running.iter().find(|(_, (pod, _))| pod.digest() == digest).map(|(name, _)| name.clone())
-            && matches!(self.api.get::<Value>(&pod_path(deleted)).await, Ok(None))
+        if let Some(name) = running
+            .iter()
+            .find(|(_, (pod, _))| pod.digest() == digest)
+            .map(|(name, _)| name.clone())
+            && matches!(self.api.get(&pod_path(deleted)).await, Ok(None))
         {
             running.remove(&name);
         }
@@ -242,14 +325,28 @@ impl Simulation {
 
     async fn read_manifests(&self, node: &str) {
         let mut running = self.nodes[node].running.lock().await;
-        let files = std::fs::read_dir(self.on_disk(node, MANIFEST_DIR)).into_iter().flatten().flatten();
+        let files = std::fs::read_dir(self.on_disk(node, MANIFEST_DIR))
+            .into_iter()
+            .flatten()
+            .flatten();
         let visible = files.filter(|file| !file.file_name().to_string_lossy().starts_with('.'));
-        let pods = visible.filter_map(|file| Manifest::parse(&std::fs::read(file.path()).ok()?).ok());
+        let pods =
+            visible.filter_map(|file| Manifest::parse(&std::fs::read(file.path()).ok()?).ok());
         let is_ready = |pod: &Manifest| self.index_of(node, pod).is_none_or(|index| index.exists());
-        let wanted: BTreeMap<_, _> = pods.map(|pod| (pod.full_name(), (pod.clone(), is_ready(&pod)))).collect();
-        for name in running.keys().chain(wanted.keys()).cloned().collect::<HashSet<_>>() {
+        let wanted: BTreeMap<_, _> = pods
+            .map(|pod| (pod.full_name(), (pod.clone(), is_ready(&pod))))
+            .collect();
+        for name in running
+            .keys()
+            .chain(wanted.keys())
+            .cloned()
+            .collect::<HashSet<_>>()
+        {
             if running.get(&name) != wanted.get(&name)
-                && self.mirror(node, &name, running.get(&name), wanted.get(&name)).await.is_some()
+                && self
+                    .mirror(node, &name, running.get(&name), wanted.get(&name))
+                    .await
+                    .is_some()
             {
                 running.remove(&name);
                 running.extend(wanted.get(&name).map(|state| (name, state.clone())));
@@ -268,19 +365,31 @@ impl Simulation {
         let path = format!("{}/{name}-{node}", core_path(namespace, "pods"));
         if before.map(|(pod, _)| pod) != after.map(|(pod, _)| pod) {
             let pods = kube::Api::<Pod>::namespaced(self.api.client(), namespace);
-            pods.delete(&format!("{name}-{node}"), &kube::api::DeleteParams::default().grace_period(0)).await.ok();
-            let Some((pod, _)) = after else { return Some(()) };
+            pods.delete(
+                &format!("{name}-{node}"),
+                &kube::api::DeleteParams::default().grace_period(0),
+            )
+            .await
+            .ok();
+            let Some((pod, _)) = after else {
+                return Some(());
+            };
             let mut mirror = pod.value().clone();
             mirror["metadata"]["name"] = format!("{name}-{node}").into();
             mirror["metadata"]["annotations"][annotation::MIRROR] = pod.digest().into();
-            mirror["metadata"]["ownerReferences"] =
-                json!([{ "apiVersion": "v1", "kind": "Node", "name": node, "uid": self.nodes[node].uid }]);
+            mirror["metadata"]["ownerReferences"] = json!([{ "apiVersion": "v1", "kind": "Node", "name": node, "uid": self.nodes[node].uid }]);
             mirror["spec"]["nodeName"] = node.into();
-            self.api.create::<Value>(&core_path(namespace, "pods"), &mirror).await.ok()?;
+            self.api
+                .create(&core_path(namespace, "pods"), &mirror)
+                .await
+                .ok()?;
         }
-        let ready =
-            json!({ "type": "Ready", "status": if after?.1 { "True" } else { "False" }, "lastTransitionTime": now() });
+        let ready = json!({ "type": "Ready", "status": if after?.1 { "True" } else { "False" }, "lastTransitionTime": now() });
         let status = json!({ "status": { "phase": "Running", "podIP": "127.0.0.1", "podIPs": [{ "ip": "127.0.0.1" }], "conditions": [ready] } });
-        self.api.merge::<Value>(&format!("{path}/status"), &status).await.ok().map(drop)
+        self.api
+            .merge(&format!("{path}/status"), &status)
+            .await
+            .ok()
+            .map(drop)
     }
 }

@@ -2,23 +2,25 @@
 
 use std::time::{Duration, Instant};
 
+use e2e::process::Run;
 use e2e::scene::Scene;
 use e2e::web::Web;
 use e2e::{image, stays, wait_until};
 use installer_api::manifest::Manifest;
-use installer_api::names::annotation;
+use installer_api::protocol::annotation;
 use serde_json::{Value, json};
 
-use crate::files::{on_node, revision_folders};
+use crate::files::{on_node, revision_directories};
 
 crate::scenarios! {
-    Kubelets the_monitor_judges_on_the_node_and_falls_back,
-    Kubelets a_crashing_pod_falls_back_with_its_last_words,
+    Kubelets the_monitor_decides_on_the_node_and_falls_back,
+    Kubelets a_crashing_pod_falls_back_with_the_end_of_its_log,
     Any halt_leaves_the_pod_and_auto_halts_when_data_is_at_risk,
     Any s09_an_installer_is_withdrawn_when_another_node_fails,
     Any s10_the_next_node_waits_for_unbroken_readiness,
     Any s13_a_missing_image_stops_no_pod,
     Kubelets s24_an_old_pod_that_will_not_stop_is_named,
+    Kubelets lowering_the_grace_period_does_not_fail_the_old_pod,
     Kubelets s27_a_refused_pod_is_retried,
     Kubelets an_installer_gives_way_when_a_peer_does_not_answer,
     Any a_percentage_pinning_and_removal,
@@ -40,10 +42,12 @@ fn live(web: &Web, index: usize) -> Manifest {
 
 /// The page of the node's running pod. Removing it makes the pod unready.
 fn index_page(web: &Web, index: usize) -> std::path::PathBuf {
-    web.folder(index).join(live(web, index).annotation(annotation::FOLDER).unwrap()).join("volumes/config/index.html")
+    web.directory(index)
+        .join(live(web, index).annotation(annotation::DIRECTORY).unwrap())
+        .join("volumes/config/index.html")
 }
 
-fn a_crashing_pod_falls_back_with_its_last_words(scene: &Scene) {
+fn a_crashing_pod_falls_back_with_the_end_of_its_log(scene: &Scene) {
     let _controller = scene.controller();
     scene.secret("key", &[("k", b"sesame-open")]);
     let web = Web::rolled_out(scene, hurried(300, json!({"maxUnavailable": 1})));
@@ -51,10 +55,14 @@ fn a_crashing_pod_falls_back_with_its_last_words(scene: &Scene) {
     crashing["command"] = json!(["sh", "-c", "echo bad flag, and $(cat /key/k); exit 3"]);
     crashing["volumeMounts"] = json!([{"name": "key", "mountPath": "/key"}]);
     web.patch_pod(json!({"containers": [crashing], "volumes": [{"name": "key", "secret": {"secretName": "key"}}]}));
-    wait_until("the crash", || web.mirror(0)["status"].to_string().contains("bad flag"));
+    wait_until("the crash", || {
+        web.mirror(0)["status"].to_string().contains("bad flag")
+    });
     // The deadline is the installer's too, so it is shortened only once that has ended.
     web.await_node(0, "its installer to end", |node| {
-        node.waiting_for.as_ref().is_some_and(|what| what.contains("new pod"))
+        node.waiting_for
+            .as_ref()
+            .is_some_and(|what| what.contains("new pod"))
     });
     web.patch(json!({"progressDeadlineSeconds": 1}));
     web.await_node(0, "the deadline", |node| node.last_failed_count.is_some());
@@ -63,26 +71,44 @@ fn a_crashing_pod_falls_back_with_its_last_words(scene: &Scene) {
     wait_until("the old pod", || web.pages() == ["one"; 3]);
     let node = web.node(0);
     assert_eq!(
-        (node.current(), node.last_fallback_count, live(&web, 0).annotation(annotation::FALLBACK_FOR)),
+        (
+            node.current(),
+            node.last_fallback_count,
+            live(&web, 0).annotation(annotation::FALLBACK_FOR)
+        ),
         (Some(1), Some(1), Some("2"))
     );
-    assert_eq!((node.next_retry_time.unwrap() - node.last_failed_time.unwrap()).num_minutes(), 20);
+    assert_eq!(
+        (node.next_retry_time.unwrap() - node.last_failed_time.unwrap()).num_minutes(),
+        20
+    );
     stays("no other node is tried, whatever the budget", 3, || {
-        web.installers().iter().all(|name| name.starts_with("installer-1") || name.ends_with("node-0"))
+        web.installers()
+            .iter()
+            .all(|name| name.starts_with("installer-1") || name.ends_with("node-0"))
     });
 
     web.publish("three");
     web.patch(json!({"template": web.set(json!({}))["spec"]["template"]}));
-    assert!(!web.await_revision(3).holds("Degraded"));
+    assert!(!web.await_revision(3).is_condition_true("Degraded"));
 }
 
 fn halt_leaves_the_pod_and_auto_halts_when_data_is_at_risk(scene: &Scene) {
     let _controller = scene.controller();
-    let web = Web::rolled_out(scene, hurried(300, json!({"nodeSelector": on_node(0), "onFailure": "Halt"})));
+    let web = Web::rolled_out(
+        scene,
+        hurried(
+            300,
+            json!({"nodeSelector": on_node(0), "onFailure": "Halt"}),
+        ),
+    );
     let miss_deadline = |revision: i32| {
         wait_until("the new pod", || {
             web.mirror(0)["metadata"]["labels"]["revision"].as_str() == Some(&revision.to_string())
-                && web.node(0).waiting_for.is_some_and(|what| what.contains("new pod"))
+                && web
+                    .node(0)
+                    .waiting_for
+                    .is_some_and(|what| what.contains("new pod"))
         });
         web.patch(json!({"progressDeadlineSeconds": 1}));
         web.await_node(0, "the deadline", |node| node.failed() == Some(revision));
@@ -91,15 +117,21 @@ fn halt_leaves_the_pod_and_auto_halts_when_data_is_at_risk(scene: &Scene) {
     web.publish_broken();
     miss_deadline(2);
     web.await_degraded("Halted", "its new pod to become Ready");
-    stays("the pod is left as it is", 2, || live(&web, 0).revision() == Some(2));
+    stays("the pod is left as it is", 2, || {
+        live(&web, 0).revision() == Some(2)
+    });
     // A halted pod that recovers by itself is done.
     std::fs::write(index_page(&web, 0), "late").unwrap();
-    assert!(!web.await_revision(2).holds("Degraded"));
+    assert!(!web.await_revision(2).is_condition_true("Degraded"));
 
     let mut container = web.container(0);
     container["image"] = image::WEB_2.into();
-    container["volumeMounts"].as_array_mut().unwrap().push(json!({"name": "data", "mountPath": "/data"}));
-    let data = json!({"name": "data", "hostPath": {"path": "/var/lib/data", "type": "DirectoryOrCreate"}});
+    container["volumeMounts"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "data", "mountPath": "/data"}));
+    let data =
+        json!({"name": "data", "hostPath": {"path": "/var/lib/data", "type": "DirectoryOrCreate"}});
     let volumes = json!([{"name": "config", "configMap": {"name": web.config_name()}}, data]);
     web.patch(json!({"onFailure": "Auto", "template": {"spec": {"containers": [container], "volumes": volumes}}}));
     miss_deadline(3);
@@ -112,12 +144,18 @@ fn s09_an_installer_is_withdrawn_when_another_node_fails(scene: &Scene) {
     let web = Web::rolled_out(scene, json!({"backoff": {"initial": "1s"}}));
     let lock = web.hold_installers(1);
     web.publish("two");
-    wait_until("the second node's installer", || web.installers().contains(&"installer-2-node-1".into()));
+    wait_until("the second node's installer", || {
+        web.installers().contains(&"installer-2-node-1".into())
+    });
     let page = index_page(&web, 0);
     std::fs::remove_file(&page).unwrap();
-    web.await_node(1, "the withdrawal", |node| node.last_failed_reason.as_deref() == Some("Withdrawn"));
+    web.await_node(1, "the withdrawal", |node| {
+        node.last_failed_reason.as_deref() == Some("Withdrawn")
+    });
     drop(lock);
-    stays("it is not restarted", 4, || live(&web, 1).revision() == Some(1) && live(&web, 2).revision() == Some(1));
+    stays("it is not restarted", 4, || {
+        live(&web, 1).revision() == Some(1) && live(&web, 2).revision() == Some(1)
+    });
     assert_eq!(web.node(1).waiting_for.unwrap(), "node-0 to be available");
     std::fs::write(page, "two").unwrap();
     web.await_revision(2);
@@ -128,21 +166,25 @@ fn s10_the_next_node_waits_for_unbroken_readiness(scene: &Scene) {
     let web = Web::rolled_out(scene, json!({}));
     let lock = web.hold_installers(0);
     web.publish("two");
-    web.await_node(0, "its turn", |node| node.target() == Some(2));
+    web.await_node(0, "its target", |node| node.target() == Some(2));
     web.patch(json!({"minReadySeconds": 600}));
     drop(lock);
     web.await_node(0, "its new pod", |node| {
-        node.waiting_for.as_ref().is_some_and(|what| what.contains("minimum time"))
+        node.waiting_for
+            .as_ref()
+            .is_some_and(|what| what.contains("minimum time"))
     });
     stays("the next node waits", 4, || web.node(1).target().is_none());
     let page = index_page(&web, 0);
     std::fs::remove_file(&page).unwrap();
     web.await_node(0, "the break", |node| node.not_ready);
     web.patch(json!({"minReadySeconds": 6}));
-    let mended = Instant::now();
+    let recovered = Instant::now();
     std::fs::write(page, "two").unwrap();
-    web.await_node(1, "its turn", |node| node.target() == Some(2) || node.current() == Some(2));
-    assert!(mended.elapsed() >= Duration::from_secs(6));
+    web.await_node(1, "its target", |node| {
+        node.target() == Some(2) || node.current() == Some(2)
+    });
+    assert!(recovered.elapsed() >= Duration::from_secs(6));
 }
 
 fn s13_a_missing_image_stops_no_pod(scene: &Scene) {
@@ -154,7 +196,10 @@ fn s13_a_missing_image_stops_no_pod(scene: &Scene) {
     web.await_degraded("ImagePullFailed", image::MISSING);
     web.patch(json!({"progressDeadlineSeconds": 1}));
     web.await_degraded("InstallerTimedOut", image::MISSING);
-    assert_eq!((web.pages(), &web.mirror(0)["metadata"]["uid"]), (vec!["one".to_owned(); 3], &before));
+    assert_eq!(
+        (web.pages(), &web.mirror(0)["metadata"]["uid"]),
+        (vec!["one".to_owned(); 3], &before)
+    );
 
     web.patch(json!({"progressDeadlineSeconds": 300, "template": {"spec": {"containers": [web.container(0)]}}}));
     web.await_revision(3);
@@ -168,21 +213,71 @@ fn s13_a_missing_image_stops_no_pod(scene: &Scene) {
 fn s24_an_old_pod_that_will_not_stop_is_named(scene: &Scene) {
     let _controller = scene.controller();
     let web = Web::new(scene, &scene.namespace);
+    let volumes = json!([{"name": "config", "configMap": {"name": web.config_name()}}, {"name": "scratch", "emptyDir": {}}]);
+    let mut container = web.container(0);
+    container["volumeMounts"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "scratch", "mountPath": "/scratch"}));
     let pod =
-        |grace: u32| json!({"spec": {"terminationGracePeriodSeconds": grace, "containers": [web.container(grace)]}});
-    web.create(json!({"template": pod(60), "onFailure": "Halt"}));
+        json!({"terminationGracePeriodSeconds": 1, "containers": [container], "volumes": volumes});
+    web.create(json!({"template": {"spec": pod}, "onFailure": "Halt"}));
     web.await_revision(1);
-    // The controller allows the new revision's grace period, and the old pod takes far longer.
-    web.patch(json!({"template": pod(1)}));
-    web.await_node(0, "the write", |node| node.waiting_for.as_deref() == Some("its old pod to stop"));
+    // A mount below its volume keeps the kubelet from tearing the old pod down.
+    let uid = web.mirror(0)["metadata"]["annotations"][annotation::MIRROR]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    let busy = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/scratch/busy");
+    let on_node = |script: String| {
+        scene
+            .cluster
+            .kubelets()
+            .command("node-0", "sh")
+            .args(["-ec", &script])
+            .run()
+            .ok()
+    };
+    on_node(format!("mkdir {busy}; mount -t tmpfs none {busy}"));
+
+    web.publish("two");
+    web.await_node(0, "the write", |node| {
+        node.waiting_for.as_deref() == Some("its old pod to stop")
+    });
     web.patch(json!({"progressDeadlineSeconds": 1}));
-    web.await_degraded("Halted", "node-0: revision 2: waited 2s for its old pod to stop");
-    assert_eq!((web.node(1).target(), live(&web, 1).revision()), (None, Some(1)));
+    web.await_degraded(
+        "Halted",
+        "node-0: revision 2: waited 2s for its old pod to stop",
+    );
+    assert_eq!(
+        (web.node(1).target(), live(&web, 1).revision()),
+        (None, Some(1))
+    );
+    on_node(format!("umount {busy}"));
+}
+
+fn lowering_the_grace_period_does_not_fail_the_old_pod(scene: &Scene) {
+    let _controller = scene.controller();
+    let web = Web::new(scene, &scene.namespace);
+    let pod = |grace: u32, stop: u32| json!({"spec": {"terminationGracePeriodSeconds": grace, "containers": [web.container(stop)]}});
+    web.create(json!({"template": pod(200, 15), "nodeSelector": on_node(1)}));
+    web.await_revision(1);
+    web.patch(json!({"template": pod(1, 0)}));
+    wait_until("the write", || {
+        web.node(1).waiting_for.as_deref() == Some("its old pod to stop")
+            || web.node(1).current() == Some(2)
+    });
+    web.patch(json!({"progressDeadlineSeconds": 1}));
+    web.await_revision(2);
+    assert_eq!(web.node(1).failed(), None);
 }
 
 fn s27_a_refused_pod_is_retried(scene: &Scene) {
     let _controller = scene.controller();
-    let (holder, web) = (Web::new(scene, &format!("{}-holder", scene.namespace)), Web::new(scene, &scene.namespace));
+    let (holder, web) = (
+        Web::new(scene, &format!("{}-holder", scene.namespace)),
+        Web::new(scene, &scene.namespace),
+    );
     let claiming = |server: &Web| {
         let mut container = server.container(0);
         container["ports"] = json!([{"containerPort": 9, "hostPort": 9}]);
@@ -199,11 +294,17 @@ fn s27_a_refused_pod_is_retried(scene: &Scene) {
 
 fn an_installer_gives_way_when_a_peer_does_not_answer(scene: &Scene) {
     let _controller = scene.controller();
-    let web = Web::rolled_out(scene, json!({"peerPort": 1, "backoff": {"initial": "1s", "factor": 1}}));
+    let web = Web::rolled_out(
+        scene,
+        json!({"peerPort": 1, "backoff": {"initial": "1s", "factor": 1}}),
+    );
     web.publish("two");
     let node = web.await_node(0, "it to give way", |node| node.failed() == Some(2));
     assert!(
-        node.last_failed_revision_errors[0].contains(&format!("the peer at {}:1", scene.cluster.address("node-1"))),
+        node.last_failed_revision_errors[0].contains(&format!(
+            "the peer at {}:1",
+            scene.cluster.address("node-1")
+        )),
         "{node:?}"
     );
     assert_eq!(web.pages(), ["one"; 3]);
@@ -213,7 +314,10 @@ fn an_installer_gives_way_when_a_peer_does_not_answer(scene: &Scene) {
 
 fn a_percentage_pinning_and_removal(scene: &Scene) {
     let _controller = scene.controller();
-    let web = Web::rolled_out(scene, json!({"maxUnavailable": "67%", "deletionPolicy": "Remove"}));
+    let web = Web::rolled_out(
+        scene,
+        json!({"maxUnavailable": "67%", "deletionPolicy": "Remove"}),
+    );
     let history = web.record();
     web.publish("two");
     web.await_revision(2);
@@ -223,19 +327,33 @@ fn a_percentage_pinning_and_removal(scene: &Scene) {
     let at_once = web
         .statuses(&history)
         .iter()
-        .map(|status| status.node_statuses.iter().filter(|node| node.target().is_some()).count())
+        .map(|status| {
+            status
+                .node_statuses
+                .iter()
+                .filter(|node| node.target().is_some())
+                .count()
+        })
         .max();
     assert_eq!(at_once, Some(2));
 
     let without = |node: &str| json!({"nodeSelector": {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "NotIn", "values": [node]}]}});
     web.patch(without("node-2"));
-    wait_until("the node that left to be cleared", || web.status().node_statuses.len() == 2 && web.page(2).is_none());
-    assert!(!web.manifest(2).exists() && revision_folders(&web, 2).is_empty());
+    wait_until("the node that left to be cleared", || {
+        web.status().node_statuses.len() == 2 && web.page(2).is_none()
+    });
+    assert!(!web.manifest(2).exists() && revision_directories(&web, 2).is_empty());
     web.patch(json!({"deletionPolicy": "Orphan", "nodeSelector": on_node(0)}));
-    wait_until("the orphan's entry to go", || web.status().node_statuses.len() == 1);
+    wait_until("the orphan's entry to go", || {
+        web.status().node_statuses.len() == 1
+    });
     web.patch(json!({"deletionPolicy": "Remove"}));
-    wait_until("the finalizer", || scene.kube.get(&web.path())["metadata"]["finalizers"].is_array());
-    scene.kubectl(&["delete", "sps", &web.name, "--timeout=120s"]).ok();
+    wait_until("the finalizer", || {
+        scene.kube.get(&web.path())["metadata"]["finalizers"].is_array()
+    });
+    scene
+        .kubectl(&["delete", "sps", &web.name, "--timeout=120s"])
+        .ok();
     assert!(!web.manifest(0).exists() && web.manifest(1).exists());
 }
 
@@ -246,20 +364,30 @@ fn monitored(seconds: u32, node: usize) -> Value {
     )
 }
 
-fn the_monitor_judges_on_the_node_and_falls_back(scene: &Scene) {
+fn the_monitor_decides_on_the_node_and_falls_back(scene: &Scene) {
     let controller = scene.controller();
     let began = Instant::now();
     let web = Web::rolled_out(scene, monitored(300, 1));
-    assert!(began.elapsed() >= Duration::from_secs(10), "done came before the verdict");
+    assert!(
+        began.elapsed() >= Duration::from_secs(10),
+        "done came before the monitor had decided"
+    );
     let lock = web.hold_installers(1);
     let mut crashing = web.container(0);
     crashing["command"] = json!(["sh", "-c", "echo unknown flag; exit 3"]);
-    web.patch(hurried(25, json!({"template": {"spec": {"containers": [crashing]}}})));
-    wait_until("the installer", || web.installers().contains(&"installer-2-node-1".into()));
+    web.patch(hurried(
+        25,
+        json!({"template": {"spec": {"containers": [crashing]}}}),
+    ));
+    wait_until("the installer", || {
+        web.installers().contains(&"installer-2-node-1".into())
+    });
     drop((controller, lock));
-    wait_until("the node to fall back alone", || live(&web, 1).annotation(annotation::FALLBACK_FOR).is_some());
+    wait_until("the node to fall back alone", || {
+        live(&web, 1).annotation(annotation::FALLBACK_FOR).is_some()
+    });
     let _controller = scene.controller();
-    web.await_degraded("OperandFailedFallback", "its last words: unknown flag");
+    web.await_degraded("OperandFailedFallback", "its log ends with: unknown flag");
     wait_until("the old pod", || web.page(1).as_deref() == Some("one"));
     assert_eq!(web.installers().len(), 2);
 }
@@ -269,17 +397,26 @@ fn the_monitor_survives_a_reboot(scene: &Scene) {
     let web = Web::rolled_out(scene, monitored(300, 2));
     let mut crashing = web.container(0);
     crashing["command"] = json!(["sh", "-c", "exit 3"]);
-    web.patch(hurried(20, json!({"template": {"spec": {"containers": [crashing]}}})));
+    web.patch(hurried(
+        20,
+        json!({"template": {"spec": {"containers": [crashing]}}}),
+    ));
     wait_until("the write", || live(&web, 2).revision() == Some(2));
     kubelets.power_off("node-2");
     drop(controller);
     scene.cluster.control_plane.stop("kube-apiserver");
     kubelets.power_on("node-2");
-    wait_until("the fallback, with no API server", || live(&web, 2).annotation(annotation::FALLBACK_FOR).is_some());
+    wait_until("the fallback, with no API server", || {
+        live(&web, 2).annotation(annotation::FALLBACK_FOR).is_some()
+    });
     // A kubelet that has not heard from the API server since it started acts on no changed manifest.
     stays("the kubelet ignores it", 3, || web.page(2).is_none());
-    [false, true].into_iter().for_each(|is_on| kubelets.set_kubelet("node-2", is_on));
-    wait_until("the old pod, after a restart of the kubelet", || web.page(2).as_deref() == Some("one"));
+    for is_on in [false, true] {
+        kubelets.set_kubelet("node-2", is_on);
+    }
+    wait_until("the old pod, after a restart of the kubelet", || {
+        web.page(2).as_deref() == Some("one")
+    });
     scene.cluster.start_api();
     let _controller = scene.controller();
     web.await_degraded("OperandFailedFallback", "the probe of");
@@ -291,8 +428,16 @@ fn s08_s14_a_dead_node_blocks_is_skipped_and_comes_back_empty(scene: &Scene) {
     cluster.kubelets().set_kubelet("node-0", false);
     cluster.await_node("node-0", false);
     web.publish("two");
-    web.await_node(1, "the blocker", |node| node.waiting_for.as_deref() == Some("node-0 to be available"));
-    assert!(web.status().condition("Progressing").unwrap().message.contains("waiting for node-0 to be reachable"));
+    web.await_node(1, "the blocker", |node| {
+        node.waiting_for.as_deref() == Some("node-0 to be available")
+    });
+    assert!(
+        web.status()
+            .condition("Progressing")
+            .unwrap()
+            .message
+            .contains("waiting for node-0 to be reachable")
+    );
     stays("nothing moves", 2, || web.installers().len() == 3);
     web.patch(json!({"skipUnreachableNodes": ["node-0"]}));
     web.await_node(2, "the rest to go on", |node| node.current() == Some(2));
@@ -303,18 +448,24 @@ fn s08_s14_a_dead_node_blocks_is_skipped_and_comes_back_empty(scene: &Scene) {
     cluster.kubelets().power_off("node-0");
     scene.kube.delete("/api/v1/nodes/node-0");
     std::fs::remove_file(web.manifest(0)).unwrap();
-    std::fs::remove_dir_all(web.folder(0)).unwrap();
+    std::fs::remove_dir_all(web.directory(0)).unwrap();
     cluster.kubelets().power_on("node-0");
     cluster.await_node("node-0", true);
     cluster.label_nodes();
     let _controller = scene.controller();
-    wait_until("the rebuilt node's pod", || web.page(0).as_deref() == Some("two"));
+    wait_until("the rebuilt node's pod", || {
+        web.page(0).as_deref() == Some("two")
+    });
     web.await_revision(2);
 }
 
 fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) {
     let cluster = scene.cluster;
-    let _controller = scene.spawn(scene.controller_command(&scene.kubeconfig).arg("--lease-timings=single-node"));
+    let _controller = scene.spawn(
+        scene
+            .controller_command(&scene.kubeconfig)
+            .arg("--lease-timings=single-node"),
+    );
     let web = Web::rolled_out(scene, monitored(60, 1));
     let other = Web::new(scene, &format!("{}-plain", scene.namespace));
     // Its new pod will fight the old one for the port, and then sit out the kubelet's crash backoff.
@@ -328,14 +479,20 @@ fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) 
     container["args"] = json!(["--kubeconfig=/none"]);
     spec["template"]["spec"]["containers"] = json!([container]);
     client.create(spec);
-    [&other, &client].into_iter().for_each(|web| drop(web.await_revision(1)));
+    for web in [&other, &client] {
+        drop(web.await_revision(1));
+    }
     client.publish_broken();
     wait_until("its unready pod", || {
-        client.mirror(2)["metadata"]["labels"]["revision"] == "2" && client.mirror(2)["status"]["phase"] == "Running"
+        client.mirror(2)["metadata"]["labels"]["revision"] == "2"
+            && client.mirror(2)["status"]["phase"] == "Running"
     });
     let locks = (web.hold_installers(1), other.hold_installers(0));
-    [&web, &other].into_iter().for_each(|web| web.publish("two"));
-    let is_running = |pod: String| scene.get(&format!("pods/{pod}"))["status"]["phase"] == "Running";
+    for web in [&web, &other] {
+        web.publish("two");
+    }
+    let is_running =
+        |pod: String| scene.get(&format!("pods/{pod}"))["status"]["phase"] == "Running";
     wait_until("both installers", || {
         is_running(format!("{}-installer-2-node-1", web.name))
             && is_running(format!("{}-installer-2-node-0", other.name))
@@ -343,13 +500,21 @@ fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) 
     // One manifest changes under a kubelet that is down, and then starts with no API server.
     cluster.kubelets().set_kubelet("node-0", false);
     drop(locks);
-    wait_until("both writes", || live(&web, 1).revision() == Some(2) && live(&other, 0).revision() == Some(2));
+    wait_until("both writes", || {
+        live(&web, 1).revision() == Some(2) && live(&other, 0).revision() == Some(2)
+    });
     assert_eq!(other.node(0).current(), Some(1));
     cluster.control_plane.stop("kube-apiserver");
     cluster.kubelets().set_kubelet("node-0", true);
-    stays("no fallback, though the outage outlasts the monitors' deadlines", 90, || {
-        [live(&web, 1), live(&other, 0), live(&client, 2)].iter().all(|pod| pod.revision() == Some(2))
-    });
+    stays(
+        "no fallback, though the outage outlasts the monitors' deadlines",
+        90,
+        || {
+            [live(&web, 1), live(&other, 0), live(&client, 2)]
+                .iter()
+                .all(|pod| pod.revision() == Some(2))
+        },
+    );
     cluster.start_api();
     std::fs::write(index_page(&client, 2), "two").unwrap();
     for (web, index) in [(&other, 0), (&web, 1), (&client, 2)] {

@@ -1,4 +1,4 @@
-//! `cert-syncer`, beside an installer that writes the same folder.
+//! `cert-syncer`, beside an installer that writes the same directory.
 
 use std::process::Command;
 
@@ -6,16 +6,16 @@ use e2e::scene::Scene;
 use e2e::wait_until;
 use serde_json::json;
 
-use crate::site::{Site, tree};
+use crate::node_root::{NodeRoot, tree};
 
 crate::scenarios! {
-    Any s18_the_syncer_and_the_installer_share_one_folder,
+    Any s18_the_syncer_and_the_installer_share_one_directory,
 }
 
-fn s18_the_syncer_and_the_installer_share_one_folder(scene: &Scene) {
-    let site = Site::new(scene);
-    site.publish_plain(1);
-    site.rotate_pair("0");
+fn s18_the_syncer_and_the_installer_share_one_directory(scene: &Scene) {
+    let node = NodeRoot::new(scene);
+    node.publish_plain(1);
+    node.rotate_pair("0");
     scene.config_map("roots", json!({"kept": "REVISION", "dropped": "x"}));
     scene.config_map("spare", json!({"a": "b"}));
     let kubeconfig = scene.dir.join("syncer.conf");
@@ -29,35 +29,56 @@ fn s18_the_syncer_and_the_installer_share_one_folder(scene: &Scene) {
         "--configmaps=roots",
         "--optional-configmaps=spare",
     ]);
-    let mut syncer =
-        scene.spawn(command.arg("--kubeconfig").arg(&kubeconfig).arg("--destination-dir").arg(site.root.join("certs")));
+    let mut syncer = scene.spawn(
+        command
+            .arg("--kubeconfig")
+            .arg(&kubeconfig)
+            .arg("--destination-dir")
+            .arg(node.root.join("certs")),
+    );
     wait_until("the first sync", || {
-        site.list("certs/configmaps") == ["roots", "spare"] && site.list("certs/secrets") == ["pair"]
+        node.list("certs/configmaps") == ["roots", "spare"]
+            && node.list("certs/secrets") == ["pair"]
     });
-    assert_eq!(tree(&site.root)["certs/configmaps/roots/kept"], (0o644, Some(b"REVISION".to_vec())));
+    assert_eq!(
+        tree(&node.root)["certs/configmaps/roots/kept"],
+        (0o644, Some(b"REVISION".to_vec()))
+    );
 
-    // Both files are opened through one handle on the folder, as a bind mount of it would.
+    // Both files are opened through one handle on the directory, as a bind mount of it would.
     let pair = || {
-        let folder = std::fs::File::open(site.root.join("certs/secrets/pair")).unwrap();
-        let open = |name| rustix::fs::openat(&folder, name, rustix::fs::OFlags::RDONLY, rustix::fs::Mode::empty()).ok();
+        let directory = std::fs::File::open(node.root.join("certs/secrets/pair")).unwrap();
+        let open = |name| {
+            rustix::fs::openat(
+                &directory,
+                name,
+                rustix::fs::OFlags::RDONLY,
+                rustix::fs::Mode::empty(),
+            )
+            .ok()
+        };
         let read = |name| std::io::read_to_string(std::fs::File::from(open(name)?)).ok();
         read("tls.crt").zip(read("tls.key"))
     };
     std::thread::scope(|scope| {
-        let installs = scope.spawn(|| (0..15).for_each(|_| drop(site.install(1).ok())));
-        let rotations = scope.spawn(|| (1..=60).for_each(|serial| site.rotate_pair(&serial.to_string())));
+        let installs = scope.spawn(|| (0..15).for_each(|_| drop(node.install(1).ok())));
+        let rotations =
+            scope.spawn(|| (1..=60).for_each(|serial| node.rotate_pair(&serial.to_string())));
         while !installs.is_finished() || !rotations.is_finished() {
             assert!(pair().is_none_or(|(certificate, key)| certificate == key && !key.is_empty()));
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
     });
-    wait_until("the newest pair", || pair() == Some(("60".into(), "60".into())));
+    wait_until("the newest pair", || {
+        pair() == Some(("60".into(), "60".into()))
+    });
 
     scene.config_map("roots", json!({"kept": "REVISION"}));
     scene.kube.delete(&scene.path("configmaps/spare"));
     scene.kube.delete(&scene.path("secrets/pair"));
     wait_until("keys and objects to go", || {
-        site.list("certs/configmaps/roots") == ["kept"] && site.list("certs/configmaps") == ["roots"]
+        node.list("certs/configmaps/roots") == ["kept"]
+            && node.list("certs/configmaps") == ["roots"]
     });
     syncer.await_log("secret/pair is gone; its files stay");
     assert_eq!(pair(), Some(("60".into(), "60".into())));

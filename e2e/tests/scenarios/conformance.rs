@@ -9,7 +9,7 @@ use e2e::scene::Scene;
 use installer_api::manifest::items;
 use serde_json::{Value, json};
 
-use crate::site::tree;
+use crate::node_root::tree;
 
 crate::scenarios! {
     Any every_conformance_case_leaves_library_gos_tree,
@@ -34,19 +34,31 @@ fn run_case(scene: &Scene, case: &Path, root: &Path) {
     let read = |name: &str| std::fs::read_to_string(case.join(name)).unwrap();
     let objects: Value = serde_json::from_str(&read("objects.json")).unwrap();
     // A Node of theirs would show up in other scenarios, and only library-go reads it.
-    let objects: Vec<&Value> = items(&objects["items"]).iter().filter(|object| object["kind"] != "Node").collect();
-    objects.iter().for_each(|object| scene.kube.apply(object));
+    let objects: Vec<&Value> = items(&objects["items"])
+        .iter()
+        .filter(|object| object["kind"] != "Node")
+        .collect();
+    for object in objects.iter() {
+        scene.kube.apply(object);
+    }
     let mut command = scene.cluster.command("installer-cli");
-    command.arg("installer").args(read("args").lines().map(|arg| arg.replace("@ROOT@", root.to_str().unwrap())));
+    command.arg("installer").args(
+        read("args")
+            .lines()
+            .map(|arg| arg.replace("@ROOT@", root.to_str().unwrap())),
+    );
     command
         .envs(read("env").lines().filter_map(|line| line.split_once('=')))
         .arg("--kubeconfig")
         .arg(scene.cluster.admin_config())
         .run()
         .ok();
-    objects.iter().filter(|object| object["kind"] == "Pod").for_each(|pod| scene.kube.delete(&path_of(pod)));
+    for pod in objects.iter().filter(|object| object["kind"] == "Pod") {
+        scene.kube.delete(&path_of(pod));
+    }
 
-    let counts = |path: &str| !path.split('/').any(|part| part == "staging") && !path.ends_with(".lock");
+    let counts =
+        |path: &str| !path.split('/').any(|part| part == "staging") && !path.ends_with(".lock");
     let recorded: Vec<Value> = serde_json::from_str(&read("tree.json")).unwrap();
     let recorded: BTreeMap<&str, &Value> = recorded
         .iter()
@@ -55,18 +67,32 @@ fn run_case(scene: &Scene, case: &Path, root: &Path) {
         .collect();
     let mut found = tree(root);
     found.retain(|path, _| counts(path));
-    assert_eq!(Vec::from_iter(found.keys()), Vec::from_iter(recorded.keys()), "{}", case.display());
+    assert_eq!(
+        Vec::from_iter(found.keys()),
+        Vec::from_iter(recorded.keys()),
+        "{}",
+        case.display()
+    );
     for (path, (mode, bytes)) in found {
         let entry = recorded[path.as_str()];
         assert_eq!(
             (format!("{mode:04o}"), bytes.is_none()),
-            (entry["mode"].as_str().unwrap().into(), entry["type"] == "dir"),
+            (
+                entry["mode"].as_str().unwrap().into(),
+                entry["type"] == "dir"
+            ),
             "{path}"
         );
         match bytes {
-            Some(bytes) if entry["pod"].is_null() => assert_eq!(e2e::image::sha256(&bytes), entry["sha256"], "{path}"),
+            Some(bytes) if entry["pod"].is_null() => {
+                assert_eq!(e2e::image::sha256(&bytes), entry["sha256"], "{path}")
+            }
             Some(bytes) => {
-                assert_eq!(essence(&serde_json::from_slice(&bytes).unwrap()), essence(&entry["pod"]), "{path}")
+                assert_eq!(
+                    essence(&serde_json::from_slice(&bytes).unwrap()),
+                    essence(&entry["pod"]),
+                    "{path}"
+                )
             }
             None => {}
         }
@@ -75,10 +101,16 @@ fn run_case(scene: &Scene, case: &Path, root: &Path) {
 
 fn every_conformance_case_leaves_library_gos_tree(scene: &Scene) {
     let cases = e2e::tools::workspace().join("e2e/fixtures/conformance");
-    let names: Vec<String> = crate::site::visible(&cases).into_iter().filter(|name| name != "README.md").collect();
+    let names: Vec<String> = crate::node_root::visible(&cases)
+        .into_iter()
+        .filter(|name| name != "README.md")
+        .collect();
     assert_eq!(names.len(), 7);
     for name in names {
-        for case in [cases.join(&name).join("pre"), cases.join(&name)].into_iter().filter(|case| case.exists()) {
+        for case in [cases.join(&name).join("pre"), cases.join(&name)]
+            .into_iter()
+            .filter(|case| case.exists())
+        {
             run_case(scene, &case, &scene.dir.join(&name));
         }
     }

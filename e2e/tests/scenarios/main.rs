@@ -1,18 +1,20 @@
 //! Scenarios on a real cluster, each in a namespace of its own. S-numbers are in `docs/guarantees.md`.
 
 mod availability;
+mod broken_api;
 mod cert_syncer;
 mod conformance;
 mod crashes;
 mod deploy;
 mod drop_in;
 mod files;
+mod format_1;
 mod lease;
+mod node_root;
 mod openshift;
 mod operands;
 mod plugin;
 mod rollout;
-mod site;
 mod status;
 mod takeover;
 
@@ -60,7 +62,9 @@ macro_rules! scenarios {
 impl Scenario {
     fn lack(&self) -> Option<&'static str> {
         match self.needs {
-            Needs::Kubelets | Needs::Alone if !sandbox::has_real_nodes() => Some("needs real kubelets"),
+            Needs::Kubelets | Needs::Alone if !sandbox::has_real_nodes() => {
+                Some("needs real kubelets")
+            }
             Needs::Strace if e2e::tools::find("strace").is_none() => Some("needs strace"),
             _ => None,
         }
@@ -70,10 +74,15 @@ impl Scenario {
         let began = std::time::Instant::now();
         let outcome = if self.needs == Needs::Alone {
             let ran = sandbox::nested().env("E2E_ALONE", &self.name).run();
-            if ran.status.success() { Ok(()) } else { Err(ran.stderr.into()) }
+            if ran.status.success() {
+                Ok(())
+            } else {
+                Err(ran.stderr.into())
+            }
         } else {
             let run = || (self.run)(&Scene::new(cluster, &format!("t{index:02}")));
-            std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).map_err(|_| "it panicked; see above".into())
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(run))
+                .map_err(|_| "it panicked; see above".into())
         };
         eprintln!("{:>4} s  {}", began.elapsed().as_secs(), self.name);
         outcome
@@ -86,6 +95,8 @@ fn main() {
         operands::all,
         lease::all,
         availability::all,
+        broken_api::all,
+        format_1::all,
         rollout::all,
         openshift::all,
         takeover::all,
@@ -100,7 +111,10 @@ fn main() {
     ];
     let mut scenarios: Vec<Scenario> = modules.into_iter().flat_map(|all| all()).collect();
     if let Ok(name) = std::env::var("E2E_ALONE") {
-        let scenario = scenarios.iter().find(|scenario| scenario.name == name).unwrap();
+        let scenario = scenarios
+            .iter()
+            .find(|scenario| scenario.name == name)
+            .unwrap();
         return (scenario.run)(&Scene::new(Cluster::start(3), "alone"));
     }
     let arguments = Arguments::from_args();
@@ -110,17 +124,23 @@ fn main() {
             .with_kind(scenario.lack().unwrap_or_default())
     };
     let total = scenarios.len();
-    scenarios.retain(|scenario| !arguments.is_filtered_out(&Trial::test(&scenario.name, || Ok(()))));
-    let outcomes: Vec<Mutex<Result<(), Failed>>> =
-        scenarios.iter().map(|_| Mutex::new(Err("it did not run".into()))).collect();
+    scenarios
+        .retain(|scenario| !arguments.is_filtered_out(&Trial::test(&scenario.name, || Ok(()))));
+    let outcomes: Vec<Mutex<Result<(), Failed>>> = scenarios
+        .iter()
+        .map(|_| Mutex::new(Err("it did not run".into())))
+        .collect();
     if !arguments.list && !scenarios.is_empty() {
         let cluster = Cluster::start(3);
-        println!("Running {} of {total} scenarios on {}.", scenarios.len(), cluster.describe());
+        println!(
+            "Running {} of {total} scenarios on {}.",
+            scenarios.len(),
+            cluster.describe()
+        );
         let queue = |is_alone: bool| {
-            let runnable = scenarios
-                .iter()
-                .enumerate()
-                .filter(move |(_, scenario)| scenario.lack().is_none() && (scenario.needs == Needs::Alone) == is_alone);
+            let runnable = scenarios.iter().enumerate().filter(move |(_, scenario)| {
+                scenario.lack().is_none() && (scenario.needs == Needs::Alone) == is_alone
+            });
             Mutex::new(runnable)
         };
         let (shared, alone) = (queue(false), queue(true));
@@ -136,7 +156,9 @@ fn main() {
             }
         });
     }
-    let trials =
-        scenarios.iter().zip(outcomes).map(|(scenario, outcome)| trial(scenario, outcome.into_inner().unwrap()));
+    let trials = scenarios
+        .iter()
+        .zip(outcomes)
+        .map(|(scenario, outcome)| trial(scenario, outcome.into_inner().unwrap()));
     libtest_mimic::run(&arguments, trials.collect()).exit();
 }

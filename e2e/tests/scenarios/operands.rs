@@ -11,7 +11,7 @@ use e2e::scene::Scene;
 use e2e::web::Web;
 use e2e::{stays, tools, wait_for, wait_until};
 use installer_api::manifest::{Manifest, items};
-use installer_api::names::MANIFEST_DIR;
+use installer_api::protocol::names::MANIFEST_DIR;
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
@@ -21,8 +21,10 @@ crate::scenarios! {
     Alone kubeadms_scheduler_is_adopted_changed_broken_and_undone,
 }
 
-fn image_of(program: &str, name: &str) -> Vec<u8> {
-    Image::busybox().with(&tools::find(program).unwrap()).archive(&[name], &[])
+fn image_of(binary: &str, name: &str) -> Vec<u8> {
+    Image::busybox()
+        .with(&tools::find(binary).unwrap())
+        .archive(&[name], &[])
 }
 
 /// Runs `work` while `beside` runs again and again.
@@ -48,7 +50,8 @@ fn while_repeating(beside: impl Fn() + Sync, work: impl FnOnce()) {
 
 /// Adds one flag to the set's first container, or replaces the flag that was added last.
 fn set_extra_flag(set: &Web, flag: &str) {
-    let mut containers = set.scene.kube.get(&set.path())["spec"]["template"]["spec"]["containers"].clone();
+    let mut containers =
+        set.scene.kube.get(&set.path())["spec"]["template"]["spec"]["containers"].clone();
     containers[0]["args"] = json!([flag]);
     set.patch_pod(json!({"containers": containers}));
 }
@@ -58,7 +61,9 @@ fn etcd_keeps_quorum_and_every_write(scene: &Scene) {
     cluster.load(&image_of("etcd", "localhost/etcd:3"));
     let apply_example = |name: &str| {
         let text = std::fs::read_to_string(tools::workspace().join("examples").join(name)).unwrap();
-        let text = text.replace("example.com/", "localhost/").replace("192.0.2.", "10.77.0.");
+        let text = text
+            .replace("example.com/", "localhost/")
+            .replace("192.0.2.", "10.77.0.");
         cluster
             .command("kubectl")
             .args(["apply", "-n", &scene.namespace, "-f", "-"])
@@ -82,7 +87,10 @@ fn etcd_keeps_quorum_and_every_write(scene: &Scene) {
     let call = |index: usize, verb: &str, body: Value| {
         http(
             &member(index),
-            &format!("POST /v3/kv/{verb} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.to_string().len()),
+            &format!(
+                "POST /v3/kv/{verb} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}",
+                body.to_string().len()
+            ),
         )
     };
     let encoded = |text: String| json!(ByteString(text.into_bytes()));
@@ -90,17 +98,27 @@ fn etcd_keeps_quorum_and_every_write(scene: &Scene) {
     let write = || {
         let serial = serial.fetch_add(1, Ordering::Relaxed);
         let key = encoded(format!("key-{serial}"));
-        acknowledged.lock().unwrap().extend(call(serial, "put", json!({"key": key, "value": key})).map(|_| key));
+        acknowledged
+            .lock()
+            .unwrap()
+            .extend(call(serial, "put", json!({"key": key, "value": key})).map(|_| key));
     };
     let is_cut = AtomicBool::new(false);
     // Two that are seen down one after the other may have been down in turn, so the first is asked again.
     let is_down = |index: usize| {
         (index == 2 && is_cut.load(Ordering::Relaxed))
-            || std::net::TcpStream::connect_timeout(&member(index).parse().unwrap(), Duration::from_secs(2)).is_err()
+            || std::net::TcpStream::connect_timeout(
+                &member(index).parse().unwrap(),
+                Duration::from_secs(2),
+            )
+            .is_err()
     };
     let check_quorum = || {
         let down: Vec<usize> = (0..3).filter(|index| is_down(*index)).collect();
-        assert!(down.len() < 2 || !is_down(down[0]), "quorum was lost: {down:?} are down");
+        assert!(
+            down.len() < 2 || !is_down(down[0]),
+            "quorum was lost: {down:?} are down"
+        );
     };
     let roll = || {
         let lock = etcd.hold_installers(1);
@@ -112,9 +130,14 @@ fn etcd_keeps_quorum_and_every_write(scene: &Scene) {
         cluster.kubelets().power_off("node-2");
         drop(lock);
         let gave_way = etcd.await_node(1, "it to give way", |node| node.failed() == Some(2));
-        assert!(gave_way.last_failed_revision_errors[0].contains("does not answer"), "{gave_way:?}");
+        assert!(
+            gave_way.last_failed_revision_errors[0].contains("does not answer"),
+            "{gave_way:?}"
+        );
         let before = acknowledged.lock().unwrap().len();
-        wait_until("writes to go on with two members", || acknowledged.lock().unwrap().len() > before + 2);
+        wait_until("writes to go on with two members", || {
+            acknowledged.lock().unwrap().len() > before + 2
+        });
         cluster.kubelets().power_on("node-2");
         is_cut.store(false, Ordering::Relaxed);
         etcd.await_revision(2);
@@ -124,32 +147,61 @@ fn etcd_keeps_quorum_and_every_write(scene: &Scene) {
             etcd.mirror(0)["status"]["containerStatuses"][0]["restartCount"].as_i64() > Some(0)
                 && etcd.mirror(0)["metadata"]["labels"]["revision"] == "3"
         });
-        stays("no other member is tried", 3, || etcd.node(1).target().is_none());
+        stays("no other member is tried", 3, || {
+            etcd.node(1).target().is_none()
+        });
         set_extra_flag(&etcd, "--snapshot-count=6000");
         etcd.await_revision(4);
     };
     while_repeating(write, || while_repeating(check_quorum, roll));
 
     let all = json!({"key": encoded("key-".into()), "range_end": encoded("key.".into())});
-    let stored: Value = serde_json::from_str(&wait_for("a read", || call(0, "range", all.clone()))).unwrap();
+    let stored: Value =
+        serde_json::from_str(&wait_for("a read", || call(0, "range", all.clone()))).unwrap();
     let acknowledged = acknowledged.into_inner().unwrap();
     assert!(
         acknowledged.len() > 20
-            && acknowledged.iter().all(|key| items(&stored["kvs"]).iter().any(|pair| pair["key"] == *key))
+            && acknowledged
+                .iter()
+                .all(|key| items(&stored["kvs"]).iter().any(|pair| pair["key"] == *key))
     );
     assert!((0..3).all(|index| http_get(&member(index), "/health").is_some()));
 }
 
 fn the_only_api_server_is_rolled_and_undoes_a_bad_flag_alone(scene: &Scene) {
     let cluster = scene.cluster;
-    let _controller = scene.spawn(scene.controller_command(&scene.kubeconfig).arg("--lease-timings=single-node"));
-    ["node-1", "node-2"].into_iter().for_each(|node| cluster.kubelets().power_off(node));
-    cluster.kubelets().load("node-0", &image_of("kube-apiserver", "localhost/kube-apiserver:1"));
-    let files = ["serving.crt", "serving.key", "tokens.csv", "accounts.pub", "accounts.key"]
-        .map(|name| (name, std::fs::read(cluster.dir.join(name)).unwrap()));
-    scene.secret("pki", &files.each_ref().map(|(name, bytes)| (*name, bytes.as_slice())));
+    let _controller = scene.spawn(
+        scene
+            .controller_command(&scene.kubeconfig)
+            .arg("--lease-timings=single-node"),
+    );
+    for node in ["node-1", "node-2"] {
+        cluster.kubelets().power_off(node);
+    }
+    cluster.kubelets().load(
+        "node-0",
+        &image_of("kube-apiserver", "localhost/kube-apiserver:1"),
+    );
+    let files = [
+        "serving.crt",
+        "serving.key",
+        "tokens.csv",
+        "accounts.pub",
+        "accounts.key",
+    ]
+    .map(|name| (name, std::fs::read(cluster.dir.join(name)).unwrap()));
+    scene.secret(
+        "pki",
+        &files
+            .each_ref()
+            .map(|(name, bytes)| (*name, bytes.as_slice())),
+    );
     let command = [
-        vec!["kube-apiserver".into(), "--secure-port=443".into(), format!("--advertise-address={}", address_of(0))],
+        vec![
+            "kube-apiserver".into(),
+            "--secure-port=443".into(),
+            format!("--advertise-address={}", address_of(0)),
+        ],
         cluster.control_plane.api_flags("/pki"),
     ]
     .concat();
@@ -180,38 +232,86 @@ fn the_only_api_server_is_rolled_and_undoes_a_bad_flag_alone(scene: &Scene) {
     wait_until("the fallback", || live().revision() == Some(2));
     let degraded = server.await_degraded("OperandFailedFallback", "node-0: revision 3");
     assert!(degraded.message.contains("the probe of"), "{degraded:?}");
-    wait_until("the status to catch up", || server.status().holds("Available"));
-    assert_eq!((server.node(0).current(), server.node(0).last_fallback_count), (Some(2), Some(1)));
+    wait_until("the status to catch up", || {
+        server.status().is_condition_true("Available")
+    });
+    assert_eq!(
+        (server.node(0).current(), server.node(0).last_fallback_count),
+        (Some(2), Some(1))
+    );
 }
 
 /// The guide in docs/kubeadm.md.
 fn kubeadms_scheduler_is_adopted_changed_broken_and_undone(scene: &Scene) {
     let (cluster, system) = (scene.cluster, Scene::new(scene.cluster, "kube-system"));
-    let version = cluster.command("kubeadm").args(["version", "-o", "short"]).run().ok();
-    cluster.load(&image_of("kube-scheduler", &format!("localhost/kube-scheduler:{}", version.trim())));
+    let version = cluster
+        .command("kubeadm")
+        .args(["version", "-o", "short"])
+        .run()
+        .ok();
+    cluster.load(&image_of(
+        "kube-scheduler",
+        &format!("localhost/kube-scheduler:{}", version.trim()),
+    ));
     cluster.control_plane.stop("kube-scheduler");
-    let manifest = |node: &str| cluster.on_node(node, MANIFEST_DIR).join("kube-scheduler.yaml");
+    let manifest = |node: &str| {
+        cluster
+            .on_node(node, MANIFEST_DIR)
+            .join("kube-scheduler.yaml")
+    };
     for node in &cluster.nodes {
-        std::fs::copy(cluster.admin_config(), cluster.on_node(node, "/etc/kubernetes/scheduler.conf")).unwrap();
-        let flags = ["init", "phase", "control-plane", "scheduler", "--config=/dev/stdin"];
+        std::fs::copy(
+            cluster.admin_config(),
+            cluster.on_node(node, "/etc/kubernetes/scheduler.conf"),
+        )
+        .unwrap();
+        let flags = [
+            "init",
+            "phase",
+            "control-plane",
+            "scheduler",
+            "--config=/dev/stdin",
+        ];
         let config = json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "imageRepository": "localhost", "kubernetesVersion": version.trim()});
-        cluster.kubelets().command(node, "kubeadm").args(flags).run_with_input(config.to_string().as_bytes()).ok();
+        cluster
+            .kubelets()
+            .command(node, "kubeadm")
+            .args(flags)
+            .run_with_input(config.to_string().as_bytes())
+            .ok();
     }
-    let (scheduler, original) = (Web::new(&system, "kube-scheduler"), std::fs::read(manifest("node-0")).unwrap());
-    (0..3).for_each(|index| {
-        wait_until("kubeadm's pod", || scheduler.mirror(index)["status"]["containerStatuses"][0]["ready"] == true)
-    });
+    let (scheduler, original) = (
+        Web::new(&system, "kube-scheduler"),
+        std::fs::read(manifest("node-0")).unwrap(),
+    );
+    for index in 0..3 {
+        wait_until("kubeadm's pod", || {
+            scheduler.mirror(index)["status"]["containerStatuses"][0]["ready"] == true
+        })
+    }
 
     let (scheduled, _controller) = (AtomicUsize::new(0), system.controller());
     let schedule_a_pod = || {
         let name = format!("p{}", scheduled.load(Ordering::Relaxed));
         scene.put("Pod", &name, json!({"spec": {"terminationGracePeriodSeconds": 0, "containers": [{"name": "a", "image": e2e::image::MISSING}]}}));
-        wait_until("a pod to be scheduled", || scene.get(&format!("pods/{name}"))["spec"]["nodeName"].is_string());
+        wait_until("a pod to be scheduled", || {
+            scene.get(&format!("pods/{name}"))["spec"]["nodeName"].is_string()
+        });
         scene.kube.delete(&scene.path(&format!("pods/{name}")));
         scheduled.fetch_add(1, Ordering::Relaxed);
         std::thread::sleep(Duration::from_secs(1));
     };
-    let watch = || system.kubectl(&["staticpod", "status", "kube-scheduler", "--watch", "--timeout=150s"]).ok();
+    let watch = || {
+        system
+            .kubectl(&[
+                "staticpod",
+                "status",
+                "kube-scheduler",
+                "--watch",
+                "--timeout=150s",
+            ])
+            .ok()
+    };
     while_repeating(schedule_a_pod, || {
         let set = cluster
             .command("kubectl")
@@ -219,28 +319,52 @@ fn kubeadms_scheduler_is_adopted_changed_broken_and_undone(scene: &Scene) {
             .args(cluster.nodes.iter().map(|node| manifest(node)))
             .run()
             .ok();
-        cluster.command("kubectl").args(["apply", "-f", "-"]).run_with_input(set.as_bytes()).ok();
+        cluster
+            .command("kubectl")
+            .args(["apply", "-f", "-"])
+            .run_with_input(set.as_bytes())
+            .ok();
         watch();
-        let kept = scheduler.folder(0).join("replaced-manifests");
-        assert_eq!(std::fs::read(kept.join(&crate::site::visible(&kept)[0])).unwrap(), original);
+        let kept = scheduler.directory(0).join("replaced-manifests");
+        assert_eq!(
+            std::fs::read(kept.join(&crate::node_root::visible(&kept)[0])).unwrap(),
+            original
+        );
         // Two at a time from here on, which keeps the test short.
         scheduler.patch(json!({"maxUnavailable": 2}));
         set_extra_flag(&scheduler, "--v=3");
         watch();
         scheduler.patch(json!({"maxUnavailable": 1}));
         set_extra_flag(&scheduler, "--no-such-flag");
-        wait_until("the crash", || scheduler.mirror(0)["status"].to_string().contains("unknown flag"));
+        wait_until("the crash", || {
+            scheduler.mirror(0)["status"]
+                .to_string()
+                .contains("unknown flag")
+        });
         let before = scheduled.load(Ordering::Relaxed);
-        wait_until("scheduling while it is broken", || scheduled.load(Ordering::Relaxed) > before + 1);
-        assert!(system.kubectl(&["staticpod", "undo", "kube-scheduler"]).ok().contains("revision 2"));
+        wait_until("scheduling while it is broken", || {
+            scheduled.load(Ordering::Relaxed) > before + 1
+        });
+        assert!(
+            system
+                .kubectl(&["staticpod", "undo", "kube-scheduler"])
+                .ok()
+                .contains("revision 2")
+        );
         scheduler.patch(json!({"maxUnavailable": 2}));
         watch();
     });
     for (index, node) in cluster.nodes.iter().enumerate() {
-        assert_eq!(scheduler.mirror(index)["spec"]["containers"][0]["args"], json!(["--v=3"]));
         assert_eq!(
-            crate::site::visible(&cluster.on_node(node, MANIFEST_DIR)),
-            ["kube-scheduler-startup-monitor-pod.yaml", "kube-scheduler.yaml"]
+            scheduler.mirror(index)["spec"]["containers"][0]["args"],
+            json!(["--v=3"])
+        );
+        assert_eq!(
+            crate::node_root::visible(&cluster.on_node(node, MANIFEST_DIR)),
+            [
+                "kube-scheduler-startup-monitor-pod.yaml",
+                "kube-scheduler.yaml"
+            ]
         );
     }
 }

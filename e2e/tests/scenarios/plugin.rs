@@ -43,18 +43,31 @@ fn an_admins_day(scene: &Scene) {
     run("status", &["--watch", "--timeout=1s"]).fails_with("did not end within 1s");
     let diff = run("diff", &[]).ok();
     assert!(
-        diff.contains("-one") && diff.contains("+two \\u{1b}[2J") && diff.contains("secret/key/word: changed"),
+        diff.contains("-one")
+            && diff.contains("+two \\u{1b}[2J")
+            && diff.contains("secret/key/word: changed"),
         "{diff}"
     );
-    assert!(!diff.contains("hush") && !diff.contains("kept") && !diff.contains('\u{1b}'), "{diff}");
+    assert!(
+        !diff.contains("hush") && !diff.contains("kept") && !diff.contains('\u{1b}'),
+        "{diff}"
+    );
     run("diff", &["9"]).fails_with("has no revision 9; it keeps 1, 2, 3");
 
-    web.patch(json!({"unsupportedConfigOverrides": {"installerErrorInjection": {"failPropability": 1}}}));
+    web.patch(
+        json!({"unsupportedConfigOverrides": {"installerErrorInjection": {"failPropability": 1}}}),
+    );
     run("resume", &[]).ok();
     web.await_node(0, "a failure", |node| node.next_retry_time.is_some());
     let table = run("status", &[]).ok();
-    let row: Vec<&str> =
-        table.lines().nth(2).unwrap().split("  ").map(str::trim).filter(|cell| !cell.is_empty()).collect();
+    let row: Vec<&str> = table
+        .lines()
+        .nth(2)
+        .unwrap()
+        .split("  ")
+        .map(str::trim)
+        .filter(|cell| !cell.is_empty())
+        .collect();
     assert_eq!(
         [row[0], row[1], row[2], row[3], &row[4][..2], row[5]],
         ["node-0", "1 -> 3", "yes", "1", "7m", "its next retry"],
@@ -66,8 +79,14 @@ fn an_admins_day(scene: &Scene) {
     run("retry", &[]).ok();
     web.await_revision(3);
 
-    assert!(run("undo", &["--to-revision=1"]).ok().contains("--follow-inputs"));
-    assert!(watch().contains("pinned to the content of 1") && web.page(0).as_deref() == Some("one"));
+    assert!(
+        run("undo", &["--to-revision=1"])
+            .ok()
+            .contains("--follow-inputs")
+    );
+    assert!(
+        watch().contains("pinned to the content of 1") && web.page(0).as_deref() == Some("one")
+    );
     run("undo", &[]).fails_with("pass --to-revision");
     plugin(scene, &["adopt", web.manifest(0).to_str().unwrap()]).fails_with("the set is pinned");
     run("resume", &["--follow-inputs"]).ok();
@@ -77,18 +96,36 @@ fn an_admins_day(scene: &Scene) {
     watch();
     let history: Value = serde_json::from_str(&run("history", &["-o", "json"]).ok()).unwrap();
     assert_eq!(
-        items(&history).last().map(|last| json!([last["revision"], last["nodes"]])),
+        items(&history)
+            .last()
+            .map(|last| json!([last["revision"], last["nodes"]])),
         Some(json!([6, ["node-0"]]))
     );
-    assert!(run("history", &[]).ok().contains("pinned to revision 1, secret/key changed"));
-    assert_eq!(documents(run("status", &["-o", "yaml"]).ok().as_bytes()).unwrap()[0]["state"], "Done");
-    assert!(plugin(scene, &["status", "-A", "--context=e2e"]).ok().contains(&format!("{0}/{0}: done", web.name)));
+    assert!(
+        run("history", &[])
+            .ok()
+            .contains("pinned to revision 1, secret/key changed")
+    );
+    assert_eq!(
+        documents(run("status", &["-o", "yaml"]).ok().as_bytes()).unwrap()[0]["state"],
+        "Done"
+    );
+    assert!(
+        plugin(scene, &["status", "-A", "--context=e2e"])
+            .ok()
+            .contains(&format!("{0}/{0}: done", web.name))
+    );
     plugin(scene, &["status", "absent"]).fails_with("there is no StaticPodSet absent");
 
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let closed =
-        scene.cluster.command("kubectl-staticpod").args(["completion", "bash"]).stdout(writer).output().unwrap();
+    let closed = scene
+        .cluster
+        .command("kubectl-staticpod")
+        .args(["completion", "bash"])
+        .stdout(writer)
+        .output()
+        .unwrap();
     assert!(closed.status.success() && closed.stderr.is_empty());
 }
 
@@ -98,49 +135,99 @@ fn status_does_not_take_an_unseen_edit_for_success(scene: &Scene) {
     drop(controller);
     web.publish("two");
     let ran = plugin(scene, &["status", &web.name, "--watch", "--timeout=2s"]);
-    assert!(!ran.status.success() && ran.stdout.contains("waiting for the controller"), "{}", ran.stdout);
+    assert!(
+        !ran.status.success() && ran.stdout.contains("waiting for the controller"),
+        "{}",
+        ran.stdout
+    );
 }
 
 fn adopt_and_apply(scene: &Scene, files: &[PathBuf], flags: &[&str]) -> Value {
-    let set = scene.cluster.command("kubectl-staticpod").arg("adopt").args(files).args(flags).run().ok();
-    scene.cluster.command("kubectl").args(["apply", "-f", "-"]).run_with_input(set.as_bytes()).ok();
+    let set = scene
+        .cluster
+        .command("kubectl-staticpod")
+        .arg("adopt")
+        .args(files)
+        .args(flags)
+        .run()
+        .ok();
+    scene
+        .cluster
+        .command("kubectl")
+        .args(["apply", "-f", "-"])
+        .run_with_input(set.as_bytes())
+        .ok();
     documents(set.as_bytes()).unwrap().remove(0)
 }
 
 fn a_manifest_is_adopted_in_place_and_adopted_again(scene: &Scene) {
     let (_controller, web) = (scene.controller(), Web::new(scene, &scene.namespace));
-    let page = scene.cluster.on_node("node-2", &format!("/var/lib/{}", web.name));
+    let page = scene
+        .cluster
+        .on_node("node-2", &format!("/var/lib/{}", web.name));
     std::fs::create_dir_all(&page).unwrap();
     std::fs::write(page.join("index.html"), "by hand").unwrap();
     let metadata = json!({"name": web.name, "namespace": scene.namespace, "annotations": {"kubeadm.kubernetes.io/note": "this node's"}});
     let spec = json!({"hostNetwork": true, "containers": [web.container(0)], "volumes": [{"name": "config", "hostPath": {"path": format!("/var/lib/{}", web.name)}}]});
-    let original = to_yaml(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}));
+    let original =
+        to_yaml(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}));
     let file = web.manifest(2).with_file_name(format!("{}.yml", web.name));
     std::fs::write(&file, &original).unwrap();
     wait_until("the pod", || web.page(2).is_some());
 
     let live = || Manifest::parse(&std::fs::read(&file).unwrap()).unwrap();
-    let set = adopt_and_apply(scene, std::slice::from_ref(&file), &["-l", "kubernetes.io/hostname=node-2"]);
+    let set = adopt_and_apply(
+        scene,
+        std::slice::from_ref(&file),
+        &["-l", "kubernetes.io/hostname=node-2"],
+    );
     web.await_revision(1);
     assert!(!web.manifest(2).exists() && !set.to_string().contains("kubeadm"));
-    assert_eq!((live().revision(), live().annotation("kubeadm.kubernetes.io/note")), (Some(1), Some("this node's")));
-    let last_good = std::fs::read_link(web.folder(2).join(format!("{}-last-known-good", web.name))).unwrap();
     assert_eq!(
-        std::fs::read_to_string(web.folder(2).join("replaced-manifests").join(last_good.file_name().unwrap())).unwrap(),
+        (
+            live().revision(),
+            live().annotation("kubeadm.kubernetes.io/note")
+        ),
+        (Some(1), Some("this node's"))
+    );
+    let last_good = std::fs::read_link(
+        web.directory(2)
+            .join(format!("{}-last-known-good", web.name)),
+    )
+    .unwrap();
+    assert_eq!(
+        std::fs::read_to_string(
+            web.directory(2)
+                .join("replaced-manifests")
+                .join(last_good.file_name().unwrap())
+        )
+        .unwrap(),
         original
     );
 
     // As `kubeadm upgrade` does: the file is written afresh.
-    std::fs::write(&file, original.replace("timeoutSeconds: 10", "timeoutSeconds: 12")).unwrap();
+    std::fs::write(
+        &file,
+        original.replace("timeoutSeconds: 10", "timeoutSeconds: 12"),
+    )
+    .unwrap();
     plugin(scene, &["restart", &web.name]).ok();
     web.await_degraded("ManifestChanged", "kubectl staticpod adopt");
     adopt_and_apply(scene, std::slice::from_ref(&file), &[]);
     web.await_revision(3);
-    assert_eq!(live().spec()["containers"][0]["readinessProbe"]["timeoutSeconds"], 12);
+    assert_eq!(
+        live().spec()["containers"][0]["readinessProbe"]["timeoutSeconds"],
+        12
+    );
 }
 
 fn all_four_of_kubeadms_manifests_are_adopted(scene: &Scene) {
-    let version = scene.cluster.command("kubeadm").args(["version", "-o", "short"]).run().ok();
+    let version = scene
+        .cluster
+        .command("kubeadm")
+        .args(["version", "-o", "short"])
+        .run()
+        .ok();
     for (index, node) in scene.cluster.nodes.iter().enumerate() {
         let config = |kind: &str, mut rest: Value| {
             (rest["apiVersion"], rest["kind"]) = ("kubeadm.k8s.io/v1beta4".into(), kind.into());
@@ -164,13 +251,30 @@ fn all_four_of_kubeadms_manifests_are_adopted(scene: &Scene) {
             kubeadm.run_with_input(config.join("---\n").as_bytes()).ok();
         }
     }
-    let (_controller, offline) =
-        (scene.controller(), Vec::from_iter((!e2e::sandbox::has_real_nodes()).then_some("--offline")));
-    for name in ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"] {
-        let files: Vec<PathBuf> =
-            scene.cluster.nodes.iter().map(|node| scene.dir.join(node).join(format!("{name}.yaml"))).collect();
+    let (_controller, offline) = (
+        scene.controller(),
+        Vec::from_iter((!e2e::sandbox::has_real_nodes()).then_some("--offline")),
+    );
+    for name in [
+        "etcd",
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-scheduler",
+    ] {
+        let files: Vec<PathBuf> = scene
+            .cluster
+            .nodes
+            .iter()
+            .map(|node| scene.dir.join(node).join(format!("{name}.yaml")))
+            .collect();
         let adopt = |files: &[PathBuf]| {
-            scene.cluster.command("kubectl-staticpod").args(["adopt", "-o", "json"]).args(files).args(&offline).run()
+            scene
+                .cluster
+                .command("kubectl-staticpod")
+                .args(["adopt", "-o", "json"])
+                .args(files)
+                .args(&offline)
+                .run()
         };
         let mut set: Value = serde_json::from_str(&adopt(&files).ok()).unwrap();
         assert_eq!(
@@ -184,22 +288,32 @@ fn all_four_of_kubeadms_manifests_are_adopted(scene: &Scene) {
                 .replace("$(HOST_IP)", &address_of(index))
                 .replace("$(NODE_NAME)", &scene.cluster.nodes[index]);
             let original = documents(&std::fs::read(file).unwrap()).unwrap().remove(0);
-            assert_eq!(expanded.replace(",\"--initial-cluster-state=existing\"", ""), command(&original));
+            assert_eq!(
+                expanded.replace(",\"--initial-cluster-state=existing\"", ""),
+                command(&original)
+            );
         }
         let spec = &set["spec"];
-        assert!(!spec.to_string().contains("10.77.") && spec["manifestName"] == format!("{name}.yaml"));
+        assert!(
+            !spec.to_string().contains("10.77.") && spec["manifestName"] == format!("{name}.yaml")
+        );
         let expected = match name {
             "etcd" => json!([30, 2380, true]),
             "kube-apiserver" => json!([30, null, false]),
             _ => json!([null, null, false]),
         };
         assert_eq!(
-            json!([spec["minReadySeconds"], spec["peerPort"], spec.to_string().contains("state=existing")]),
+            json!([
+                spec["minReadySeconds"],
+                spec["peerPort"],
+                spec.to_string().contains("state=existing")
+            ]),
             expected
         );
 
-        // A revision is cut only from a pod that the API server accepts.
-        (set["metadata"]["namespace"], set["spec"]["paused"]) = (scene.namespace.clone().into(), true.into());
+        // A revision is created only from a pod that the API server accepts.
+        (set["metadata"]["namespace"], set["spec"]["paused"]) =
+            (scene.namespace.clone().into(), true.into());
         scene.kube.apply(&set);
         Web::new(scene, name).await_latest(1);
         std::fs::write(
@@ -213,7 +327,9 @@ fn all_four_of_kubeadms_manifests_are_adopted(scene: &Scene) {
         if name == "etcd" {
             std::fs::write(
                 &files[0],
-                std::fs::read_to_string(&files[0]).unwrap().replace("- etcd\n", "- etcd\n    - --force-new-cluster\n"),
+                std::fs::read_to_string(&files[0])
+                    .unwrap()
+                    .replace("- etcd\n", "- etcd\n    - --force-new-cluster\n"),
             )
             .unwrap();
             adopt(&files[..1]).fails_with("would found its own cluster");

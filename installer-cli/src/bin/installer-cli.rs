@@ -1,4 +1,4 @@
-//! The program that runs on a node.
+//! The binary that runs on a node.
 
 use clap::Parser;
 

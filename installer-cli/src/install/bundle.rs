@@ -1,161 +1,298 @@
 //! Turns a revision's inputs into its files and manifests. Nothing here touches the disk.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use installer_api::args::InstallArgs;
-use installer_api::input::{Content, Kind};
-use installer_api::manifest::{Manifest, ManifestError};
-use installer_api::names::{self, POD_KEY, annotation};
-use installer_api::report::{Reason, Report};
-use installer_api::template;
-use installer_api::text::short_hash;
+use installer_api::manifest::{Content, Manifest, ManifestError};
+use installer_api::protocol::names::{self, POD_KEY};
+use installer_api::protocol::{InstallArgs, Report, annotation};
+use installer_api::resource::Reason;
+use installer_api::text::{manifest_name, short_hash};
 
-use crate::certs::folder_of;
-use crate::disk::Result;
-use crate::fetch::Fetched;
-use crate::site::Site;
-use crate::tree::Tree;
+use crate::Result;
+use crate::fetch::{Fetched, content_of};
+use crate::node::tree::{FileFormat, Tree, input_dir};
+use crate::node::{PodPaths, RevisionDir};
+
+/// A revision's copy of the pod's ConfigMap.
+pub struct PodConfigMap<'a> {
+    pub args: &'a InstallArgs,
+    pub paths: &'a PodPaths,
+    pub content: Content,
+}
+
+impl PodConfigMap<'_> {
+    pub fn file_format(&self) -> FileFormat<'_> {
+        FileFormat::Installer {
+            layout: &self.paths.layout,
+            revision: self.args.revision,
+            node: &self.args.node_name,
+        }
+    }
+
+    /// The manifest under `key`.
+    pub fn manifest(&self, key: &str) -> Result<Manifest> {
+        let Some(bytes) = self.file_format().bytes(&self.content, key) else {
+            return Err(self.invalid(key, ManifestError::field("data", "has no such key")));
+        };
+        Manifest::parse(&bytes).map_err(|error| self.invalid(key, error))
+    }
+
+    /// Names the ConfigMap and the key in a manifest's error.
+    pub fn invalid(&self, key: &str, error: ManifestError) -> Report {
+        let message = format!(
+            "{key} of configmap/{}-{}: {error}",
+            self.paths.configmap_name, self.args.revision
+        );
+        Report::new(Reason::InvalidManifest, message).with_source(error)
+    }
+
+    /// The further pods, from the keys that end in `-pod.yaml`.
+    fn extra_pods(&self, main: &Manifest) -> Result<Vec<(String, Manifest)>> {
+        let mut pods = Vec::new();
+        let mut keys_by_pod = BTreeMap::from([(main.full_name(), POD_KEY)]);
+        for key in self
+            .content
+            .files()
+            .into_keys()
+            .filter(|key| names::is_pod_file(key))
+        {
+            let bad_key = |problem: String| self.invalid(key, ManifestError::field("key", problem));
+            let name = manifest_name(key).map_err(|error| bad_key(error.to_string()))?;
+            let pod = self.manifest(key)?;
+            if name == self.paths.manifest_name() || name == self.paths.manifest_copy_name() {
+                return Err(bad_key(format!(
+                    "{POD_KEY} is written to the same file; rename this key"
+                )));
+            }
+            if let Some(other) = keys_by_pod.insert(pod.full_name(), key) {
+                return Err(bad_key(format!(
+                    "{other} names the same pod, {}; rename one",
+                    pod.full_name()
+                )));
+            }
+            pod.validate().map_err(|error| self.invalid(key, error))?;
+            pods.push((name, pod));
+        }
+        Ok(pods)
+    }
+}
 
 /// One revision, as it will be on the node.
 pub struct Bundle<'a> {
-    pub folder: String,
+    pub dir: RevisionDir,
     pub files: Tree<'a>,
     pub main: Manifest,
     /// Further pods, by file name.
-    pub extras: Vec<(String, Manifest)>,
-}
-
-/// Names the key of the pod's ConfigMap in a manifest's error.
-pub fn invalid(args: &InstallArgs, key: &str) -> impl Fn(ManifestError) -> Report {
-    let place = format!("{key} of configmap/{}-{}", args.pod, args.revision);
-    move |error| Report::new(Reason::InvalidManifest, format!("{place}: {error}"))
-}
-
-/// The manifest under `key` of the pod's ConfigMap.
-pub fn manifest(args: &InstallArgs, pod: &Content, key: &str) -> Result<Manifest> {
-    let bytes =
-        value(args, pod, key).ok_or_else(|| invalid(args, key)(ManifestError::field("data", "has no such key")))?;
-    Manifest::parse(&bytes).map_err(invalid(args, key))
-}
-
-/// One key's bytes. Placeholders are replaced only in a ConfigMap's text, and never for a set.
-fn value<'a>(args: &InstallArgs, content: &'a Content, key: &str) -> Option<Cow<'a, [u8]>> {
-    let Some(text) = content.text.get(key) else { return Some(content.binary.get(key)?.0.as_slice().into()) };
-    if args.set.is_some() || !(text.contains("REVISION") || text.contains("NODE_")) {
-        return Some(text.as_bytes().into());
-    }
-    Some(template::fill_placeholders(text, args.revision, &args.node_name).into_bytes().into())
-}
-
-/// Adds one object's keys below `folder`, with library-go's modes.
-pub fn add_object<'a>(
-    tree: &mut Tree<'a>,
-    folder: &Path,
-    args: &InstallArgs,
-    kind: Kind,
-    content: &'a Content,
-) -> Result<()> {
-    tree.add_folder(folder);
-    for key in content.files().into_keys() {
-        let mode = match (key.ends_with(".sh"), kind) {
-            (true, Kind::ConfigMap) => 0o755,
-            (true, Kind::Secret) => 0o700,
-            (false, _) => 0o600,
-        };
-        tree.add_key(folder, key, value(args, content, key).unwrap_or_default(), mode)?;
-    }
-    Ok(())
+    pub extra_pods: Vec<(String, Manifest)>,
 }
 
 impl<'a> Bundle<'a> {
-    /// library-go's layout: a folder for each object, and a manifest for each key that ends in `-pod.yaml`.
-    pub fn of_lists(args: &InstallArgs, site: &Site, pod: &Content, inputs: &'a Fetched) -> Result<Self> {
+    /// `pod` is the ConfigMap's `pod.yaml`, and `inputs` are the revision's other copies.
+    pub fn new(configmap: &PodConfigMap, pod: Manifest, inputs: &'a Fetched) -> Result<Self> {
+        let PodConfigMap { args, paths, .. } = configmap;
+        let layout = &paths.layout;
+        let invalid = |error| configmap.invalid(POD_KEY, error);
         let mut files = Tree::default();
-        for (input, content) in inputs {
-            if let Some(content) = content {
-                add_object(&mut files, &folder_of(input), args, input.kind, content)?;
+        for input in layout.listed_inputs() {
+            if let Some(content) = content_of(inputs, input) {
+                files.add_object(
+                    &input_dir(input),
+                    input.kind,
+                    content,
+                    &configmap.file_format(),
+                )?;
             }
         }
-        let main = manifest(args, pod, POD_KEY)?;
-        let mut extras: Vec<(String, Manifest)> = Vec::new();
-        let mut keys_by_pod = BTreeMap::from([(main.full_name(), POD_KEY)]);
-        for key in pod.files().into_keys().filter(|key| names::is_pod_file(key)) {
-            let wrong = |problem: String| invalid(args, key)(ManifestError::field("key", problem));
-            let (name, extra) = (names::manifest_name(key).map_err(wrong)?, manifest(args, pod, key)?);
-            if name == site.manifest_name || name == site.copy_name() {
-                return Err(wrong(format!("{POD_KEY} is written to the same file; rename this key")));
-            }
-            if let Some(twin) = keys_by_pod.insert(extra.full_name(), key) {
-                return Err(wrong(format!("{twin} names the same pod, {}; rename one", extra.full_name())));
-            }
-            extra.check().map_err(invalid(args, key))?;
-            extras.push((name, extra));
-        }
-        Ok(Self { folder: format!("{}-{}", site.stem, args.revision), files, main, extras })
-    }
 
-    /// A set's layout: a folder for each volume, which the pod mounts from there.
-    pub fn of_template(args: &InstallArgs, site: &Site, pod: Manifest, inputs: &'a Fetched) -> Result<Self> {
-        let invalid = invalid(args, POD_KEY);
-        let volumes = template::volumes(&pod).map_err(&invalid)?;
-        let mut files = Tree::default();
-        // The kubelet applies no fsGroup to a hostPath, so do as it would for the original volume.
-        files.group = pod.spec()["securityContext"]["fsGroup"].as_u64().and_then(|group| group.try_into().ok());
-        let readable = if files.group.is_some() { 0o440 } else { 0 };
+        files.group = layout.file_group(&pod);
+        let group_bits = if files.group.is_some() { 0o440 } else { 0 };
+        let volumes = layout.volumes(&pod).map_err(invalid)?;
         for volume in &volumes {
-            let source = inputs.iter().find(|(input, _)| input.is_same_object(&volume.input));
-            let content = source.and_then(|(_, content)| content.as_ref());
-            let folder = Path::new("volumes").join(&volume.name);
-            files.add_folder(&folder);
-            for (path, (bytes, mode)) in volume.files(content).map_err(&invalid)? {
-                files.add_file(folder.join(path), bytes, mode | readable);
-            }
-        }
-        let folder = format!("{}-{}-{}", site.stem, args.revision, fingerprint(&pod, inputs));
-        let mut main =
-            template::mount(pod, &volumes, &site.resource_dir.join(&folder).join("volumes")).map_err(invalid)?;
-        main.label(names::REVISION_LABEL, args.revision);
-        main.label(names::SET_LABEL, site.pod_name());
-        Ok(Self { folder, files, main, extras: Vec::new() })
-    }
-
-    /// Carries over what kubeadm noted about this node, which a template shared by all nodes cannot hold.
-    pub fn keep_kubeadm_annotations(&mut self, live: &Manifest) {
-        for (key, value) in live.value()["metadata"]["annotations"].as_object().into_iter().flatten() {
-            if let Some(value) = value
-                .as_str()
-                .filter(|_| key.starts_with(annotation::KUBEADM_PREFIX) && self.main.annotation(key).is_none())
+            let volume_dir = Path::new("volumes").join(&volume.name);
+            files.add_dir(&volume_dir);
+            for (path, (bytes, mode)) in volume
+                .files(content_of(inputs, &volume.input))
+                .map_err(invalid)?
             {
-                self.main.annotate(key, value);
+                files.add_file(volume_dir.join(path), bytes, mode | group_bits);
+            }
+        }
+
+        let dir = paths.new_revision_dir(args.revision, &fingerprint(&pod, inputs));
+        let extra_pods = configmap.extra_pods(&pod)?;
+        let volumes_dir = paths.resource_dir.join(&dir.name).join("volumes");
+        let main = layout
+            .render(pod, args.revision, &volumes_dir)
+            .map_err(invalid)?;
+        Ok(Self {
+            dir,
+            files,
+            main,
+            extra_pods,
+        })
+    }
+
+    /// Carries over what kubeadm recorded about this node, which a template for all nodes cannot hold.
+    pub fn keep_kubeadm_annotations(&mut self, live: &Manifest) {
+        for (key, value) in live.value()["metadata"]["annotations"]
+            .as_object()
+            .into_iter()
+            .flatten()
+        {
+            if key.starts_with(annotation::KUBEADM_PREFIX)
+                && self.main.annotation(key).is_none()
+                && let Some(value) = value.as_str()
+            {
+                self.main.set_annotation(key, value);
             }
         }
     }
 
-    /// Every manifest by its live file name, the main one last, marked with where it came from.
-    pub fn manifests(&self, site: &Site, monitored: bool) -> Vec<(String, Manifest)> {
-        let mut manifests = self.extras.clone();
-        manifests.push((site.manifest_name.clone(), self.main.clone()));
+    /// Every manifest by its live file name, with the main one last, annotated with where it came from.
+    pub fn manifests(&self, paths: &PodPaths, is_monitored: bool) -> Vec<(String, Manifest)> {
+        let mut manifests = self.extra_pods.clone();
+        manifests.push((paths.manifest_name().into(), self.main.clone()));
         for (_, pod) in &mut manifests {
-            // A template copied from a live manifest would bring that one's marks along.
-            pod.drop_annotations(names::is_mark);
-            pod.annotate(annotation::FOLDER, &self.folder);
-            if monitored {
-                pod.annotate(annotation::MONITORED, true);
+            // A template that was copied from a live manifest brings that install's annotations along.
+            pod.drop_annotations(annotation::is_added_by_installer);
+            pod.set_annotation(annotation::DIRECTORY, &self.dir.name);
+            if is_monitored {
+                pod.set_annotation(annotation::MONITORED, true);
             }
-            if let Some(owner) = &site.owner {
-                pod.annotate(annotation::OWNER, owner);
+            if let Some(owner) = paths.layout.owner() {
+                pod.set_annotation(annotation::OWNER, owner);
             }
         }
         manifests
     }
 }
 
-/// Tells apart revisions that share a number. The folder's name shows in the mirror pod, where a
-/// hash of a Secret's content could be guessed at, so an input counts by its identity and version.
+/// Tells apart revisions that share a number.
+///
+/// The directory's name shows in the mirror pod, where a hash of a Secret's content would let anyone
+/// test guesses at it. So an input counts by its UID and resourceVersion.
 fn fingerprint(pod: &Manifest, inputs: &Fetched) -> String {
-    let versions = inputs.iter().filter_map(|(_, content)| content.as_ref()).map(|content| &content.metadata);
-    let versions: Vec<_> = versions.map(|object| (&object.uid, &object.resource_version)).collect();
-    short_hash(serde_json::json!([pod.digest(), versions]).to_string().as_bytes())
+    let objects = inputs
+        .iter()
+        .filter_map(|(_, content)| content.as_ref())
+        .map(|content| &content.metadata);
+    let versions: Vec<_> = objects
+        .map(|object| (&object.uid, &object.resource_version))
+        .collect();
+    short_hash(
+        serde_json::json!([pod.digest(), versions])
+            .to_string()
+            .as_bytes(),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use installer_api::manifest::Input;
+    use serde_json::json;
+
+    use super::*;
+    use crate::node::test_node::{TestNode, pod};
+
+    fn content(files: &[(&str, &str)]) -> Content {
+        Content {
+            text: files
+                .iter()
+                .map(|(key, text)| (key.to_string(), text.to_string()))
+                .collect(),
+            ..Content::default()
+        }
+    }
+
+    /// The main manifest and the directory into which revision 3's files have been written.
+    fn install(
+        flags: &str,
+        pod_files: &[(&str, &str)],
+        node: &TestNode,
+    ) -> Result<(Manifest, std::path::PathBuf)> {
+        let args = InstallArgs::parse_from(
+            format!("x --revision=3 --namespace=demo --pod=web-pod --node-name=a-1 {flags}")
+                .split(' '),
+        );
+        let paths = PodPaths::new(
+            args.layout(),
+            &node.paths.resource_dir,
+            &node.paths.manifest_dir,
+        )?;
+        let configmap = PodConfigMap {
+            args: &args,
+            paths: &paths,
+            content: content(pod_files),
+        };
+        let inputs = vec![(
+            Input::config_map("config"),
+            Some(content(&[("a", "REVISION on NODE_ENVVAR_NAME")])),
+        )];
+        let bundle = Bundle::new(&configmap, configmap.manifest(POD_KEY)?, &inputs)?;
+        let dir = paths.resource_dir.join(&bundle.dir.name);
+        bundle.files.write(&dir, 0o700)?;
+        Ok((bundle.main, dir))
+    }
+
+    #[test]
+    fn a_sets_volumes_become_host_paths_and_its_text_is_not_touched() {
+        let node = TestNode::set();
+        let pod = pod("web")
+            .edit(|pod| {
+                pod["spec"]["volumes"] = json!([{"name": "v", "configMap": {"name": "config"}}])
+            })
+            .unwrap();
+        let (main, dir) =
+            install("--set=web", &[(POD_KEY, &pod.value().to_string())], &node).unwrap();
+        assert_eq!(
+            main.spec()["volumes"][0]["hostPath"]["path"],
+            dir.join("volumes/v").to_str().unwrap()
+        );
+        assert_eq!(
+            (main.revision(), main.label(names::SET_LABEL)),
+            (Some(3), Some("web"))
+        );
+        assert_eq!(
+            std::fs::read_to_string(dir.join("volumes/v/a")).unwrap(),
+            "REVISION on NODE_ENVVAR_NAME"
+        );
+    }
+
+    #[test]
+    fn library_gos_inputs_get_a_directory_each_with_placeholders_replaced() {
+        let node = TestNode::library_go();
+        let (main, dir) = install(
+            "--configmaps=config",
+            &[(POD_KEY, &pod("web").value().to_string())],
+            &node,
+        )
+        .unwrap();
+        assert!(main == pod("web") && dir.ends_with("web-pod-3"));
+        assert_eq!(
+            std::fs::read_to_string(dir.join("configmaps/config/a")).unwrap(),
+            "3 on a_1"
+        );
+    }
+
+    #[test]
+    fn an_extra_pod_may_not_share_a_name_or_a_file_with_the_main_one() {
+        let [web, db] = ["web", "db"].map(|name| pod(name).value().to_string());
+        for (key, text, cause) in [
+            ("copy-pod.yaml", &web, "names the same pod"),
+            ("web-pod.yaml", &db, "written to the same file"),
+        ] {
+            let report = install(
+                "--configmaps=config",
+                &[(POD_KEY, &web), (key, text)],
+                &TestNode::library_go(),
+            )
+            .unwrap_err();
+            assert!(
+                report.reason == Reason::InvalidManifest && report.message.contains(cause),
+                "{report}"
+            );
+        }
+    }
 }

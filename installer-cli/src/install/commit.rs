@@ -1,112 +1,174 @@
-//! Steps 3 and 5: staging a revision, and putting it in place.
+//! Steps 3 and 5 of an install: staging a revision, and putting it in place.
 
 use std::path::PathBuf;
 
-use installer_api::event::Event;
-use installer_api::names::is_pod_file;
-use installer_api::order::Order;
+use installer_api::Revision;
+use installer_api::protocol::names::is_pod_file;
+use installer_api::resource::Event;
 
 use super::bundle::Bundle;
 use super::takeover::Takeover;
-use crate::certs::StagedCerts;
-use crate::disk::{self, Result, Scratch, Staged};
-use crate::live::{Live, StagedSwitch, Switch};
-use crate::site::Site;
-use crate::tree;
+use crate::Result;
+use crate::node::certs::StagedCerts;
+use crate::node::disk::{self, Scratch, Staged};
+use crate::node::{ManifestChange, ManifestDir, PodPaths, RevisionDir, StagedChange, tree};
 
-/// Whether an entry of a revision's folder holds no input.
+/// Whether an entry of a revision's directory is something other than its inputs.
 pub fn is_beside_inputs(name: &str) -> bool {
     !matches!(name, "configmaps" | "secrets" | "volumes")
 }
 
-enum Folder {
-    /// A whole new folder.
-    New,
-    /// The folder is in place, perhaps in use, and holds the right files. Only its manifests are new.
-    Present(Vec<Staged>),
+enum StagedDir {
+    /// A whole new directory, at this path in the staging directory.
+    New(PathBuf),
+    /// The directory is in place and holds the right files, and a pod may have it mounted. Only the
+    /// copies of the manifests are new.
+    Existing(Vec<Staged>),
 }
 
 /// An install whose every byte is durable, and of which the kubelet has seen nothing.
-pub struct StagedInstall {
-    staging: Scratch,
-    path: PathBuf,
-    folder: Folder,
+pub struct StagedInstall<'a> {
+    paths: &'a PodPaths,
+    manifests: &'a ManifestDir,
+    _staging: Scratch,
+    dir: RevisionDir,
+    staged_dir: StagedDir,
     certs: Option<StagedCerts>,
-    switch: StagedSwitch,
-    record: Option<Staged>,
+    change: StagedChange<'a>,
+    installed_marker: Option<Staged>,
 }
 
-impl StagedInstall {
+impl<'a> StagedInstall<'a> {
     pub fn new(
-        site: &Site,
+        paths: &'a PodPaths,
         bundle: &Bundle,
-        switch: Switch,
-        live: &Live,
+        change: ManifestChange,
+        manifests: &'a ManifestDir,
         certs: Option<StagedCerts>,
-        stamp: &str,
+        install_id: &str,
     ) -> Result<Self> {
-        let staging = site.staging()?;
-        let path = site.resource_dir.join(&bundle.folder);
-        let copies = switch.write.iter().map(|(name, pod)| {
-            (if *name == site.manifest_name { site.copy_name() } else { name.clone() }, pod.clone().seal(stamp))
-        });
-        let copies: Vec<(String, Vec<u8>)> = copies.collect();
-        // A stray file is no reason to replace a folder that a pod has mounted. Another revision's manifest is.
-        let is_stale_copy = |name: &str| is_pod_file(name) && copies.iter().all(|(copy, _)| copy != name);
-        let folder = if bundle.files.is_at(&path, |name| is_beside_inputs(name) && !is_stale_copy(name))? {
-            Folder::Present(
-                copies.iter().map(|(name, bytes)| site.stage(&path.join(name), bytes)).collect::<Result<_>>()?,
-            )
-        } else {
-            // A set's files have the modes that its pod asks for, so their folder shuts other users out.
-            let root = staging.path().join("revision");
-            let mut unsynced = bundle.files.write(&root, if site.owner.is_some() { 0o700 } else { 0o755 })?;
-            for (name, bytes) in &copies {
-                disk::new_file(&root.join(name), bytes, 0o600)?;
-                unsynced.push(root.join(name));
-            }
-            tree::sync_all(&unsynced)?;
-            Folder::New
-        };
-        let needs_record =
-            site.owner.is_some() && disk::read(&site.record())?.as_deref() != Some(site.manifest_name.as_bytes());
-        let record = needs_record.then(|| site.stage(&site.record(), site.manifest_name.as_bytes())).transpose()?;
-        Ok(Self { switch: switch.stage(site, live, stamp)?, staging, path, folder, certs, record })
-    }
-
-    /// Each step leaves the node whole: files come before the manifests that use them.
-    pub fn publish(self, site: &Site, live: &Live, takeover: Takeover, order: Option<&Order>) -> Result<Vec<Event>> {
-        // Step 4 may have waited out an outage, which is just when an admin edits a manifest.
-        live.check_unchanged(site, &self.switch)?;
-        let kept = self.switch.keep_foreign(site)?;
-        let adopted = kept.iter().find(|(name, _)| takeover == Takeover::Adopt && *name == site.manifest_name);
-        if let Some(manifest) = adopted.map(|(_, copy)| copy.clone()).or_else(|| self.proven(site, live, order?)) {
-            site.mark_last_good(&manifest)?;
-        }
-        match self.folder {
-            Folder::New => disk::swap_in(&self.staging.path().join("revision"), &self.path)?,
-            Folder::Present(copies) => copies.into_iter().try_for_each(Staged::publish)?,
-        }
-        // Even for a folder that is present: the run that put it there may have died before this.
-        disk::sync(&site.resource_dir)?;
-        self.certs.map_or(Ok(()), StagedCerts::publish)?;
-        self.switch.publish(site)?;
-        self.record.map_or(Ok(()), Staged::publish)?;
-        let event = |(name, copy): &(String, PathBuf)| {
-            let message =
-                format!("replaced {name}, which this installer did not write; it is kept as {}", copy.display());
-            if takeover == Takeover::Adopt {
-                Event::normal("ManifestAdopted", message)
+        let staging = paths.staging_dir()?;
+        let mut copies = Vec::new();
+        for (name, pod) in &change.write {
+            let name = if name == paths.manifest_name() {
+                paths.manifest_copy_name()
             } else {
-                Event::warning("ManifestOverwritten", message)
-            }
-        };
-        Ok(kept.iter().map(event).collect())
+                name.clone()
+            };
+            copies.push((name, pod.clone().seal(install_id)));
+        }
+        let staged_dir = stage_dir(paths, bundle, &copies, &staging)?;
+
+        let mut installed_marker = None;
+        let manifest_name = paths.manifest_name().as_bytes();
+        if paths.layout.rules.is_owned_by_resource
+            && disk::read(&paths.installed_marker())?.as_deref() != Some(manifest_name)
+        {
+            installed_marker = Some(paths.stage(&paths.installed_marker(), manifest_name)?);
+        }
+        Ok(Self {
+            change: change.stage(paths, manifests, install_id)?,
+            paths,
+            manifests,
+            _staging: staging,
+            dir: bundle.dir.clone(),
+            staged_dir,
+            certs,
+            installed_marker,
+        })
     }
 
-    /// The live manifest's copy, if the controller saw that revision become Ready here.
-    fn proven(&self, site: &Site, live: &Live, order: &Order) -> Option<PathBuf> {
-        let folder = site.folder_of(live.main(site)?).filter(|folder| Some(folder.revision) == order.current)?;
-        Some(site.copy_in(&folder.name)).filter(|copy| !copy.starts_with(&self.path) && copy.is_file())
+    /// Puts files in place before the manifests that use them, so that a crash leaves a whole pod.
+    ///
+    /// `current` is the last revision that the controller saw become available on this node.
+    pub fn publish(self, takeover: Takeover, current: Option<Revision>) -> Result<Vec<Event>> {
+        let paths = self.paths;
+        // Step 4 may have waited out an API outage, which is just when an admin edits a manifest.
+        self.change.check_unchanged()?;
+        let backups = self.change.back_up_unmanaged()?;
+        let last_good = match backups
+            .iter()
+            .find(|(name, _)| name == paths.manifest_name())
+        {
+            Some((_, backup)) if takeover == Takeover::Adopt => Some(backup.clone()),
+            _ => self.live_copy_if_at(current),
+        };
+        if let Some(manifest) = last_good {
+            paths.set_last_good(&manifest)?;
+        }
+
+        match self.staged_dir {
+            StagedDir::New(staged) => {
+                disk::swap_in(&staged, &paths.resource_dir.join(&self.dir.name))?
+            }
+            StagedDir::Existing(copies) => {
+                for copy in copies {
+                    copy.publish()?;
+                }
+            }
+        }
+        // An existing directory needs this too, because the run that put it there may have died before it.
+        disk::sync(&paths.resource_dir)?;
+        if let Some(certs) = self.certs {
+            certs.publish()?;
+        }
+        self.change.publish()?;
+        if let Some(marker) = self.installed_marker {
+            marker.publish()?;
+        }
+
+        let mut events = Vec::new();
+        for (name, backup) in backups {
+            let message = format!(
+                "replaced {name}, which this installer did not write; it is kept as {}",
+                backup.display()
+            );
+            events.push(match takeover {
+                Takeover::Adopt => Event::normal("ManifestAdopted", message),
+                Takeover::Routine | Takeover::Overwrite => {
+                    Event::warning("ManifestOverwritten", message)
+                }
+            });
+        }
+        Ok(events)
     }
+
+    /// The saved copy of the live manifest, if that is of `revision` and is not the one being installed.
+    fn live_copy_if_at(&self, revision: Option<Revision>) -> Option<PathBuf> {
+        let live_dir = self.paths.revision_dir_of(self.manifests.main_pod()?)?;
+        let copy = self.paths.manifest_copy(&live_dir);
+        (Some(live_dir.revision) == revision && live_dir != self.dir && copy.is_file())
+            .then_some(copy)
+    }
+}
+
+fn stage_dir(
+    paths: &PodPaths,
+    bundle: &Bundle,
+    copies: &[(String, Vec<u8>)],
+    staging: &Scratch,
+) -> Result<StagedDir> {
+    let path = paths.resource_dir.join(&bundle.dir.name);
+    // Replacing a directory that a pod has mounted would empty its mounts, so a stray file is ignored.
+    // A manifest that this revision lacks is not, since a fallback would start that pod.
+    let is_other_manifest =
+        |name: &str| is_pod_file(name) && copies.iter().all(|(copy, _)| copy != name);
+    if bundle.files.is_at(&path, |name| {
+        is_beside_inputs(name) && !is_other_manifest(name)
+    })? {
+        let staged = copies
+            .iter()
+            .map(|(name, bytes)| paths.stage(&path.join(name), bytes));
+        return Ok(StagedDir::Existing(staged.collect::<Result<_>>()?));
+    }
+    let staged = staging.path().join("revision");
+    let mut unsynced = bundle
+        .files
+        .write(&staged, paths.layout.rules.directory_mode)?;
+    for (name, bytes) in copies {
+        disk::create_file(&staged.join(name), bytes, 0o600)?;
+        unsynced.push(staged.join(name));
+    }
+    tree::sync_all(&unsynced)?;
+    Ok(StagedDir::New(staged))
 }

@@ -1,36 +1,35 @@
-//! The install protocol. `docs/node.md` gives its steps and why each is there.
+//! The install protocol. `docs/node.md` gives its steps, and why each is there.
 
 mod bundle;
-mod certs;
 mod commit;
 mod preview;
 mod takeover;
 mod wanted;
 
+use std::path::Path;
 use std::time::Duration;
 
-use installer_api::args::InstallArgs;
-use installer_api::client::{self, Api};
-use installer_api::event::{self, Event};
-use installer_api::input::{Content, Input};
-use installer_api::manifest::{Manifest, ManifestError};
-use installer_api::names::{POD_KEY, annotation};
-use installer_api::order::{Order, Task};
-use installer_api::report::{Reason, Report};
-use installer_api::template;
+use installer_api::client::{self, Api, object_reference};
+use installer_api::manifest::{Input, Manifest, ManifestError};
+use installer_api::protocol::names::POD_KEY;
+use installer_api::protocol::{
+    InstallArgs, InstallMode, InstallRequest, Report, annotation, non_empty_path,
+};
+use installer_api::resource::Event;
 use serde_json::Value;
 
-use self::bundle::Bundle;
-use self::certs::Certs;
+use self::bundle::{Bundle, PodConfigMap};
 use self::commit::StagedInstall;
-use crate::certs::Changes;
-use crate::disk::{Lock, Result};
 use crate::fetch::{self, Fetched};
-use crate::live::{Live, Switch};
-use crate::site::Site;
-use crate::{monitor, prune, restore};
+use crate::node::certs::{self, CertChanges};
+use crate::node::{Lock, ManifestChange, ManifestDir, PodPaths};
+use crate::restore::{self, FallbackCause};
+use crate::{Result, monitor, prune};
 
-type EditPod = Box<dyn Fn(&mut Value) -> std::result::Result<(), String> + Send + Sync>;
+/// An event is not worth delaying the installer's exit for.
+const EVENT_TIMEOUT: Duration = Duration::from_secs(1);
+
+type EditPod = Box<dyn Fn(&mut Value) -> Result<(), String> + Send + Sync>;
 
 /// One install of one revision on this node.
 pub struct Installer {
@@ -41,14 +40,17 @@ pub struct Installer {
 impl Installer {
     /// An install with the arguments of `installer-cli installer`.
     pub fn new(args: InstallArgs) -> Self {
-        Self { args, edits: Vec::new() }
+        Self {
+            args,
+            edits: Vec::new(),
+        }
     }
 
     /// Adds a hook that edits the main pod before it is checked and written. An error stops the
     /// install, with the node as it was.
     pub fn edit_pod(
         mut self,
-        edit: impl Fn(&mut Value) -> std::result::Result<(), String> + Send + Sync + 'static,
+        edit: impl Fn(&mut Value) -> Result<(), String> + Send + Sync + 'static,
     ) -> Self {
         self.edits.push(Box::new(edit));
         self
@@ -57,160 +59,317 @@ impl Installer {
     /// Installs the revision. For a dry run, it returns what would change, a line each.
     ///
     /// Dropping the future is safe at any point. It writes files without yielding.
-    pub async fn run(self) -> std::result::Result<String, Report> {
+    pub async fn run(self) -> Result<String, Report> {
         let args = &self.args;
-        let api = Api::new(client::config(args.kubeconfig.as_deref()).await?, crate::PROGRAM)?;
-        let (mut own_uid, mut events) = (None, Vec::new());
-        let work = async {
-            own_uid = wanted::own_uid(&api, args).await?;
-            self.work(&api, own_uid.as_deref(), &mut events).await
+        let mut run = Run {
+            api: Api::new(
+                client::config(args.kubeconfig.as_deref()).await?,
+                crate::BINARY,
+            )?,
+            paths: PodPaths::new(args.layout(), &args.resource_dir, &args.pod_manifest_dir)?,
+            args,
+            edits: &self.edits,
+            own_uid: None,
+            events: Vec::new(),
         };
-        let outcome = tokio::time::timeout(args.timeout_duration, work).await.unwrap_or_else(|_| {
-            let limit = args.timeout_duration;
-            let message = format!(
-                "no API server or no lock within {limit:?}, so nothing was changed; the installer's log says which"
-            );
-            Err(Report::new(Reason::InstallerFailed, message))
-        });
-        // A set's controller has events of its own for these.
-        if args.set.is_none() {
-            events.push(match &outcome {
-                Ok(_) => Event::normal("StaticPodInstallerCompleted", format!("installed revision {}", args.revision)),
-                Err(report) => Event::warning("StaticPodInstallerFailed", report.to_string()),
+        let limit = args.timeout_duration;
+        let outcome = tokio::time::timeout(limit, run.execute())
+            .await
+            .unwrap_or_else(|_| {
+                Err(Report::installer_failed(format!(
+                    "no API server or no lock within {limit:?}, so nothing was changed; the \
+                 installer's log says which"
+                )))
             });
-        }
-        if let Some(pod) = args.pod_name.as_ref().filter(|_| !args.dry_run) {
-            let (api, about) = (
-                api.with_timeout(Duration::from_secs(1)),
-                event::about("Pod", &args.namespace, pod, own_uid.as_deref()),
-            );
-            for event in events {
-                event.post(&api, &about, "static-pod-installer").await;
-            }
-        }
+        run.record_events(outcome.as_ref().err()).await;
         outcome
     }
+}
 
-    async fn work(&self, api: &Api, own_uid: Option<&str>, events: &mut Vec<Event>) -> Result<String> {
-        let args = &self.args;
-        let mut site = Site::new(&args.resource_dir, &args.pod_manifest_dir, &args.pod, args.manifest_name.as_deref())?;
-        if let Some(set) = &args.set {
-            site = site.owned_by(&args.namespace, set);
+/// An install that is under way.
+struct Run<'a> {
+    args: &'a InstallArgs,
+    edits: &'a [EditPod],
+    api: Api,
+    paths: PodPaths,
+    /// The UID of the installer's own pod.
+    own_uid: Option<String>,
+    events: Vec<Event>,
+}
+
+/// The inputs that belong to no revision, as read under the lock of their directory.
+struct Certs<'a> {
+    dir: &'a Path,
+    objects: Fetched,
+    _lock: Option<Lock>,
+}
+
+impl Run<'_> {
+    async fn execute(&mut self) -> Result<String> {
+        self.own_uid = wanted::own_pod_uid(&self.api, self.args).await?;
+        if let Some(
+            request @ InstallRequest {
+                mode: InstallMode::Restore { cause },
+                ..
+            },
+        ) = &self.args.request
+        {
+            self.fall_back(request, cause).await?;
+            return Ok(String::new());
         }
-        let Some(order @ Order { task: Task::Restore(cause), .. }) = &args.order else {
-            return self.install(api, &site, own_uid, events).await;
-        };
-        if args.dry_run {
-            return Err(Report::new(Reason::InstallerFailed, "a fallback has no dry run; drop --dry-run"));
-        }
-        let _locks = self.lock(&site).await?;
-        wanted::confirm(api, args, own_uid).await?;
-        let cause = restore::Cause { revision: args.revision, reason: "OperandFailed", message: cause };
-        restore::fall_back(&site, order.on_failure, &order.id.to_string(), &cause).map(|()| String::new())
+        self.install().await
     }
 
-    async fn install(&self, api: &Api, site: &Site, own_uid: Option<&str>, events: &mut Vec<Event>) -> Result<String> {
-        let (args, order) = (&self.args, self.args.order.as_ref());
-        // 1. Fetch and check.
-        let (pod, inputs) = self.fetch(api).await?;
-        let mut bundle = self.bundle(site, &pod, &inputs)?;
-        bundle.extras.extend(monitor::manifest(site, args, api.address())?);
-        let is_monitored = order.is_some_and(|order| order.monitor.is_some());
+    async fn fall_back(&self, request: &InstallRequest, cause: &str) -> Result<()> {
+        if self.args.dry_run {
+            return Err(Report::installer_failed(
+                "a fallback has no dry run; drop --dry-run",
+            ));
+        }
+        let _locks = self.lock().await?;
+        self.confirm().await?;
+        let cause = FallbackCause {
+            revision: self.args.revision,
+            reason: "OperandFailed",
+            message: cause,
+        };
+        restore::fall_back(
+            &self.paths,
+            request.on_failure,
+            &request.id.to_string(),
+            &cause,
+        )
+    }
+
+    async fn install(&mut self) -> Result<String> {
+        let Self { args, paths, .. } = &*self;
+        let request = args.request.as_ref();
+
+        // 1. Fetch and validate.
+        let (configmap, pod, inputs) = self.fetch().await?;
+        let mut bundle = Bundle::new(&configmap, pod, &inputs)?;
+        bundle.main = self
+            .apply_hooks(bundle.main)
+            .map_err(|error| configmap.invalid(POD_KEY, error))?;
 
         // 2. Lock, and see what is there.
-        let _locks = self.lock(site).await?;
-        let certs = Certs::read(api, args).await?;
-        let cert_changes = certs.as_ref().map(|certs| certs.changes(args)).transpose()?;
-        let live = Live::read(site)?;
-        if let Some(running) = live.main(site).filter(|_| args.set.is_some()) {
-            bundle.keep_kubeadm_annotations(running);
+        let _locks = self.lock().await?;
+        let certs = self.fetch_certs().await?;
+        let cert_changes = match &certs {
+            Some(certs) => Some(CertChanges::new(
+                certs.dir,
+                &certs.objects,
+                &configmap.file_format(),
+            )?),
+            None => None,
+        };
+        let manifests = ManifestDir::read(paths)?;
+        let live = manifests.main_pod();
+        if let Some(live) = live
+            && paths.layout.rules.keeps_kubeadm_annotations
+        {
+            bundle.keep_kubeadm_annotations(live);
         }
-        let switch = Switch::to(bundle.manifests(site, is_monitored), &live);
-        switch.check(site, &live)?;
-        let (main, installed_before) = (live.get(&site.manifest_name), site.record().exists());
-        let takeover = takeover::decide(site, main, &bundle.main.full_name(), installed_before, order)?;
+        let monitor = monitor::manifest(paths, args, self.api.address(), live)?;
+        let is_monitored = monitor.is_some();
+        bundle.extra_pods.extend(monitor);
+        let change = ManifestChange::new(bundle.manifests(paths, is_monitored), &manifests);
+        change.check(paths, &manifests)?;
+        let was_installed = paths.installed_marker().exists();
+        let takeover = takeover::decide(
+            paths,
+            manifests.main_file(),
+            &bundle.main.full_name(),
+            was_installed,
+            request,
+        )?;
         if args.dry_run {
-            wanted::confirm(api, args, own_uid).await?;
-            return preview::describe(site, &bundle, &switch, &live, cert_changes.as_ref());
+            self.confirm().await?;
+            return preview::describe(paths, &bundle, &change, &manifests, cert_changes.as_ref());
         }
 
         // 3. Stage.
-        let stamp = order.map(|order| order.id.to_string()).or(own_uid.map(str::to_owned));
-        let stamp = stamp.unwrap_or_else(|| format!("by-hand-{}", chrono::Utc::now().timestamp_millis()));
-        let staged_certs = cert_changes.as_ref().map(Changes::stage).transpose()?;
-        let staged = StagedInstall::new(site, &bundle, switch, &live, staged_certs, &stamp)?;
+        let install_id = self.install_id();
+        let staged_certs = cert_changes.as_ref().map(CertChanges::stage).transpose()?;
+        let staged = StagedInstall::new(
+            paths,
+            &bundle,
+            change,
+            &manifests,
+            staged_certs,
+            &install_id,
+        )?;
 
-        // 4. Ask whether it is still wanted.
-        wanted::confirm(api, args, own_uid).await?;
+        // 4. Ask whether the install is still wanted.
+        self.confirm().await?;
 
-        // 5. Publish. The same install, run again, restarts nothing: the sockets by now are the new pod's.
-        let is_repeat = live.main(site).is_some_and(|pod| pod.annotation(annotation::INSTALL) == Some(&stamp));
-        if !is_repeat && bundle.extras.iter().any(|(name, _)| *name == site.monitor_name()) {
-            monitor::note_old_listeners(site, &bundle.main)?;
+        // 5. Publish. When the same install runs again, the open sockets are already the new pod's.
+        let is_repeat =
+            live.is_some_and(|pod| pod.annotation(annotation::INSTALL) == Some(&install_id));
+        let has_monitor = bundle
+            .extra_pods
+            .iter()
+            .any(|(name, _)| *name == paths.monitor_manifest_name());
+        if has_monitor && !is_repeat {
+            monitor::record_old_listeners(paths, &bundle.main)?;
         }
-        *events = staged.publish(site, &live, takeover, order)?;
-        events.iter().for_each(Event::log);
-        tracing::info!(node = args.node_name, revision = args.revision, "installed {}", site.live().display());
+        let events = staged.publish(takeover, request.and_then(|request| request.current))?;
+        for event in &events {
+            event.log();
+        }
+        tracing::info!(
+            node = args.node_name,
+            revision = args.revision,
+            "installed {}",
+            paths.live_manifest().display()
+        );
 
-        // 6. Prune. The pod is in place, so a failure here is not the install's. The next one tries again.
-        if let Err(report) = self.prune(site) {
+        // 6. Prune. The pod is in place, so a failure here does not fail the install. The next one tries again.
+        if let Err(report) = self.prune() {
             tracing::warn!("{}", report.message);
         }
+        self.events = events;
         Ok(String::new())
     }
 
-    fn prune(&self, site: &Site) -> Result<()> {
-        let Some(Order { keep: Some(keep), .. }) = &self.args.order else { return Ok(()) };
-        // After an etcd restore, a set has folders under numbers that are yet to be used again.
-        let is_eligible = |number| site.owner.is_some() || number < self.args.revision;
-        prune::folders(site, |number| !keep.contains(&number) && is_eligible(number))
-    }
-
-    /// The pod's ConfigMap, and the inputs that the flags or its volumes name.
-    async fn fetch(&self, api: &Api) -> Result<(Content, Fetched)> {
-        let args = &self.args;
-        let (source, listed) = (Input::config_map(&args.pod), args.inputs.inputs());
-        let wanted = Input::distinct(listed.iter().cloned().chain([source.clone()]));
-        let mut fetched = fetch::all(api, &args.namespace, &wanted, |name| format!("{name}-{}", args.revision)).await?;
-        let pod = fetched
-            .iter()
-            .find(|(input, _)| *input == source)
-            .and_then(|(_, content)| content.clone())
+    /// Reads the pod's ConfigMap, its pod, and the inputs that the flags or the pod's volumes name.
+    async fn fetch(&self) -> Result<(PodConfigMap<'_>, Manifest, Fetched)> {
+        let Self {
+            args, paths, api, ..
+        } = self;
+        let layout = &paths.layout;
+        let copy_name = |name: &str| layout.names.copy(name, args.revision);
+        let known = Input::distinct(
+            layout
+                .listed_inputs()
+                .iter()
+                .chain([&layout.pod_input])
+                .cloned(),
+        );
+        let mut fetched = fetch::all(api, &args.namespace, &known, copy_name).await?;
+        let content = fetch::content_of(&fetched, &layout.pod_input)
+            .cloned()
             .unwrap_or_default();
-        if args.set.is_some() {
-            let volumes =
-                template::volumes(&bundle::manifest(args, &pod, POD_KEY)?).map_err(bundle::invalid(args, POD_KEY))?;
-            let names = args.names();
-            fetched =
-                fetch::all(api, &args.namespace, &template::inputs(&volumes), |name| names.copy(name, args.revision))
-                    .await?;
-        } else if !listed.iter().any(|input| input.is_same_object(&source)) {
-            fetched.retain(|(input, _)| *input != source);
-        }
-        Ok((pod, fetched))
-    }
-
-    fn bundle<'a>(&self, site: &Site, pod: &Content, inputs: &'a Fetched) -> Result<Bundle<'a>> {
-        let args = &self.args;
-        let mut bundle = match args.set {
-            Some(_) => Bundle::of_template(args, site, bundle::manifest(args, pod, POD_KEY)?, inputs)?,
-            None => Bundle::of_lists(args, site, pod, inputs)?,
+        let configmap = PodConfigMap {
+            args,
+            paths,
+            content,
         };
-        let invalid = bundle::invalid(args, POD_KEY);
-        for edit in &self.edits {
-            let mut pod = bundle.main.value().clone();
-            edit(&mut pod).map_err(|problem| invalid(ManifestError::field("the hook refused it", problem)))?;
-            bundle.main = Manifest::new(pod).map_err(&invalid)?;
-        }
-        bundle.main.check().map_err(invalid)?;
-        Ok(bundle)
+        let pod = configmap.manifest(POD_KEY)?;
+
+        let mut inputs = layout
+            .inputs(&pod)
+            .map_err(|error| configmap.invalid(POD_KEY, error))?;
+        fetched.retain(|(input, _)| inputs.iter().any(|other| other.is_same_object(input)));
+        inputs.retain(|input| !known.iter().any(|other| other.is_same_object(input)));
+        fetched.extend(fetch::all(api, &args.namespace, &inputs, copy_name).await?);
+        Ok((configmap, pod, fetched))
     }
 
-    /// A dry run takes no lock, since that would make a file.
-    async fn lock(&self, site: &Site) -> Result<Vec<Lock>> {
+    /// `None` means that there is nothing to write, and no directory to create.
+    async fn fetch_certs(&self) -> Result<Option<Certs<'_>>> {
+        let args = self.args;
+        let inputs = args.certs.inputs();
+        if inputs.is_empty() {
+            return Ok(None);
+        }
+        let Some(dir) = non_empty_path(args.cert_dir.as_deref()) else {
+            return Err(Report::installer_failed(
+                "certificates are listed, so --cert-dir is needed",
+            ));
+        };
+        let read = || fetch::all(&self.api, &args.namespace, &inputs, str::to_owned);
+        // Taking the lock creates the directory, and library-go creates none when it has nothing to write.
+        let may_stay_absent = !dir.exists() && inputs.iter().all(|input| input.optional);
+        if may_stay_absent && read().await?.iter().all(|(_, content)| content.is_none()) {
+            return Ok(None);
+        }
+        let lock = if args.dry_run {
+            None
+        } else {
+            Some(certs::lock(dir).await?)
+        };
+        Ok(Some(Certs {
+            dir,
+            objects: read().await?,
+            _lock: lock,
+        }))
+    }
+
+    fn apply_hooks(&self, mut pod: Manifest) -> Result<Manifest, ManifestError> {
+        for edit in self.edits {
+            let mut value = pod.into_value();
+            edit(&mut value)
+                .map_err(|problem| ManifestError::field("the hook refused it", problem))?;
+            pod = Manifest::new(value)?;
+        }
+        pod.validate()?;
+        Ok(pod)
+    }
+
+    /// A dry run takes no lock, since that would create a file.
+    async fn lock(&self) -> Result<Vec<Lock>> {
         if self.args.dry_run {
             return Ok(Vec::new());
         }
-        site.lock_with(self.args.pod_manifests_lock_file.as_deref()).await
+        self.paths
+            .lock_with(self.args.pod_manifests_lock_file.as_deref())
+            .await
+    }
+
+    async fn confirm(&self) -> Result<()> {
+        wanted::confirm(
+            &self.api,
+            self.args,
+            &self.paths.layout,
+            self.own_uid.as_deref(),
+        )
+        .await
+    }
+
+    /// library-go's controller and an admin send no ID. One is made up, so that each of their installs
+    /// restarts the pod.
+    fn install_id(&self) -> String {
+        match (&self.args.request, &self.own_uid) {
+            (Some(request), _) => request.id.to_string(),
+            (None, Some(uid)) => uid.clone(),
+            (None, None) => format!("by-hand-{}", chrono::Utc::now().timestamp_millis()),
+        }
+    }
+
+    fn prune(&self) -> Result<()> {
+        let Some(InstallRequest {
+            keep: Some(keep), ..
+        }) = &self.args.request
+        else {
+            return Ok(());
+        };
+        // After an etcd restore there are directories of later numbers. Where names have a hash, those
+        // will never be used again. Otherwise library-go's rule holds, which spares them.
+        let prunes_later = self.paths.layout.rules.hashes_directory_names;
+        prune::remove_revisions(&self.paths, |number| {
+            !keep.contains(&number) && (prunes_later || number < self.args.revision)
+        })
+    }
+
+    async fn record_events(mut self, failure: Option<&Report>) {
+        let args = self.args;
+        let (Some(pod_name), false) = (&args.pod_name, args.dry_run) else {
+            return;
+        };
+        if self.paths.layout.rules.installer_records_outcome {
+            self.events.push(match failure {
+                None => Event::normal(
+                    "StaticPodInstallerCompleted",
+                    format!("installed revision {}", args.revision),
+                ),
+                Some(report) => Event::warning("StaticPodInstallerFailed", report.to_string()),
+            });
+        }
+        let api = self.api.with_timeout(EVENT_TIMEOUT);
+        let pod = object_reference("Pod", &args.namespace, pod_name, self.own_uid.as_deref());
+        for event in &self.events {
+            api.record_event(event, &pod, "static-pod-installer").await;
+        }
     }
 }

@@ -1,30 +1,68 @@
 //! What a dry run prints.
 
-use std::path::PathBuf;
-
 use super::bundle::Bundle;
 use super::commit::is_beside_inputs;
-use crate::certs::{Changes, folder_of};
-use crate::disk::Result;
-use crate::live::{Live, Switch};
-use crate::site::Site;
+use crate::Result;
+use crate::node::certs::CertChanges;
+use crate::node::tree::{FileChange, input_dir};
+use crate::node::{ManifestChange, ManifestDir, PodPaths};
 
 /// Names each path that would change. It shows no content, which may be secret.
-pub fn describe(site: &Site, bundle: &Bundle, switch: &Switch, live: &Live, certs: Option<&Changes>) -> Result<String> {
-    let running = live.main(site).and_then(|pod| site.folder_of(pod));
-    let running = site.resource_dir.join(running.as_ref().map_or(&bundle.folder, |folder| &folder.name));
-    let files = bundle.files.changes(&running, is_beside_inputs)?.into_iter();
-    let mut lines: Vec<(char, PathBuf)> =
-        files.map(|(mark, path)| (mark, site.resource_dir.join(&bundle.folder).join(path))).collect();
-    let written = |exists: bool| if exists { '~' } else { '+' };
-    if let Some(Changes { dir, outdated }) = certs {
-        for (input, tree) in outdated {
-            let path = dir.join(folder_of(input));
-            lines.push((if tree.is_some() { written(path.exists()) } else { '-' }, path));
+pub fn describe(
+    paths: &PodPaths,
+    bundle: &Bundle,
+    change: &ManifestChange,
+    manifests: &ManifestDir,
+    certs: Option<&CertChanges>,
+) -> Result<String> {
+    let written = |exists: bool| {
+        if exists {
+            FileChange::Modified
+        } else {
+            FileChange::Added
+        }
+    };
+    let live_dir = manifests
+        .main_pod()
+        .and_then(|pod| paths.revision_dir_of(pod));
+    let compared_dir = paths
+        .resource_dir
+        .join(&live_dir.as_ref().unwrap_or(&bundle.dir).name);
+    let mut changes = Vec::new();
+    for (change, path) in bundle.files.changes(&compared_dir, is_beside_inputs)? {
+        changes.push((change, paths.resource_dir.join(&bundle.dir.name).join(path)));
+    }
+    if let Some(CertChanges { dir, outdated }) = certs {
+        for (input, files) in outdated {
+            let path = dir.join(input_dir(input));
+            changes.push((
+                if files.is_some() {
+                    written(path.exists())
+                } else {
+                    FileChange::Removed
+                },
+                path,
+            ));
         }
     }
-    lines
-        .extend(switch.write.iter().map(|(name, _)| (written(live.get(name).is_some()), site.manifest_dir.join(name))));
-    lines.extend(switch.remove.iter().map(|name| ('-', site.manifest_dir.join(name))));
-    Ok(lines.iter().map(|(mark, path)| format!("{mark} {}\n", path.display().to_string().escape_debug())).collect())
+    for (name, _) in &change.write {
+        changes.push((
+            written(manifests.get(name).is_some()),
+            paths.manifest_dir.join(name),
+        ));
+    }
+    for name in &change.remove {
+        changes.push((FileChange::Removed, paths.manifest_dir.join(name)));
+    }
+
+    let mut text = String::new();
+    for (change, path) in changes {
+        let sign = match change {
+            FileChange::Added => '+',
+            FileChange::Modified => '~',
+            FileChange::Removed => '-',
+        };
+        text += &format!("{sign} {}\n", path.display().to_string().escape_debug());
+    }
+    Ok(text)
 }

@@ -1,127 +1,211 @@
-//! Step 4: whether the install is still wanted. With the lock, this does the job of library-go's 30 s sleep.
+//! Step 4 of an install: asking whether it is still wanted. Together with the lock, this does the job of
+//! library-go's 30 s sleep.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::future::join_all;
-use installer_api::args::InstallArgs;
-use installer_api::client::{Api, core_path};
-use installer_api::names::SET_LABEL;
-use installer_api::order::{Order, Peers};
-use installer_api::report::{Reason, Report};
-use installer_api::retry::until_answered;
-use installer_api::status::Status;
-use installer_api::text::some_of;
+use installer_api::client::{Api, until_answered};
+use installer_api::protocol::{Attempt, InstallArgs, Layout, NotWanted, Peers, Report};
+use installer_api::resource::{Reason, Status};
+use installer_api::text::{join_first_few, object_name};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{ListParams, VersionMatch};
 use kube::core::ObjectMeta;
 use serde::Deserialize;
 
-use crate::disk::Result;
+use crate::Result;
 
 /// Long enough for a lost SYN to be sent again once.
 const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 
-#[derive(Deserialize)]
-struct Object {
-    metadata: ObjectMeta,
-}
-
-#[derive(Deserialize)]
-struct Owner {
-    #[serde(default)]
-    status: Status,
-}
-
-fn withdrawn(why: String) -> Report {
+fn withdrawn(why: impl std::fmt::Display) -> Report {
     Report::new(Reason::Withdrawn, format!("{why}, so nothing was changed"))
 }
 
-/// The pod's name goes into a URL.
-fn checked(name: &str) -> Result<String> {
-    installer_api::names::object_name(name).map_err(|problem| Report::new(Reason::InstallerFailed, problem))
+fn not_wanted(error: NotWanted) -> Report {
+    withdrawn(&error).with_source(error)
 }
 
-/// The UID of the installer's own pod. library-go's controller passes only its name.
-pub async fn own_uid(api: &Api, args: &InstallArgs) -> Result<Option<String>> {
-    let (Some(name), None) = (&args.pod_name, &args.pod_uid) else { return Ok(args.pod_uid.clone()) };
-    let name = checked(name)?;
-    let path = &format!("{}/{name}", core_path(&args.namespace, "pods"));
-    let pod = until_answered(api, |api| async move { api.get::<Object>(path).await }).await?;
-    Ok(pod.ok_or_else(|| withdrawn(format!("the installer's pod {name} no longer exists")))?.metadata.uid)
+/// The name of the installer's own pod, checked because it goes into a selector.
+fn own_pod_name(args: &InstallArgs) -> Result<Option<String>> {
+    let checked = args.pod_name.as_deref().map(object_name).transpose();
+    checked.map_err(|error| Report::from_error(Reason::InstallerFailed, error))
+}
+
+/// The UID of the installer's own pod. library-go's controller passes only the pod's name.
+pub async fn own_pod_uid(api: &Api, args: &InstallArgs) -> Result<Option<String>> {
+    let (Some(name), None) = (&own_pod_name(args)?, &args.pod_uid) else {
+        return Ok(args.pod_uid.clone());
+    };
+    match until_answered(api, |api| async move {
+        api.namespaced::<Pod>(&args.namespace)
+            .get_metadata(name)
+            .await
+    })
+    .await?
+    {
+        Some(pod) => Ok(pod.uid),
+        None => Err(withdrawn(format!(
+            "the installer's pod {name} no longer exists"
+        ))),
+    }
 }
 
 /// Asks the API server, and then the peers.
-pub async fn confirm(api: &Api, args: &InstallArgs, own_uid: Option<&str>) -> Result<()> {
-    let owner_path = args.order.as_ref().and_then(|order| order.owner.as_ref());
-    let installers = installers(api, args, owner_path.is_some());
-    let owner = async {
-        let Some(path) = owner_path else { return Ok(None) };
-        let owner = until_answered(api, |api| async move { api.get::<Owner>(path).await }).await?;
-        Ok(Some(owner.map(|owner| owner.status).unwrap_or_default()))
+pub async fn confirm(
+    api: &Api,
+    args: &InstallArgs,
+    layout: &Layout,
+    own_uid: Option<&str>,
+) -> Result<()> {
+    let request = args.request.as_ref();
+    let owner_path = request.and_then(|request| request.owner.as_deref());
+    let (installers, status) = futures::try_join!(
+        installers(api, args, layout, owner_path.is_some()),
+        owner_status(api, owner_path)
+    )?;
+    let attempt = Attempt {
+        names: &layout.names,
+        node: &args.node_name,
+        revision: args.revision,
+        pod_name: args.pod_name.as_deref(),
+        pod_uid: own_uid,
     };
-    let (installers, status) = futures::try_join!(installers, owner)?;
-    judge(args, own_uid, &installers, status.as_ref())?;
-    match &args.order {
-        Some(Order { peers: Some(peers), .. }) => try_peers(peers).await,
-        _ => Ok(()),
+    attempt.check_pods(&installers).map_err(not_wanted)?;
+    let Some(request) = request else {
+        return Ok(());
+    };
+    if let Some(status) = status {
+        attempt
+            .check_status(request.id.attempt, &status)
+            .map_err(not_wanted)?;
+    }
+    if let Some(peers) = &request.peers {
+        check_peers(peers, &unreachable_peers(peers).await)?;
+    }
+    Ok(())
+}
+
+/// The status of the resource at `path`. One that has been deleted has an empty status.
+async fn owner_status(api: &Api, path: Option<&str>) -> Result<Option<Status>> {
+    #[derive(Deserialize)]
+    struct Owner {
+        #[serde(default)]
+        status: Status,
+    }
+    let Some(path) = path else {
+        return Ok(None);
+    };
+    let request = http::Request::get(path).body(Vec::new());
+    let request = &request.map_err(|error| Report::from_error(Reason::InstallerFailed, error))?;
+    match until_answered(api, |api| async move {
+        api.send::<Owner>(request.clone()).await
+    })
+    .await
+    {
+        Ok(owner) => Ok(Some(owner.status)),
+        Err(error) if error.is_not_found() => Ok(Some(Status::default())),
+        Err(error) => Err(error.into()),
     }
 }
 
 /// This static pod's installers on the node.
 ///
-/// An API server may answer an uncached list by reading every pod of the namespace, for each node. So
-/// where the owner's status is read too, only the installer's own pod is read uncached, and the list
-/// comes from the server's cache, as of that pod or later. An installer that a controller has made
-/// since then was first stored in the status as the node's attempt, and is found there.
-async fn installers(api: &Api, args: &InstallArgs, reads_owner: bool) -> Result<Vec<ObjectMeta>> {
-    let pods = core_path(&args.namespace, "pods");
-    let of_set = args.set.as_ref().map(|set| format!(",{SET_LABEL}%3D{set}")).unwrap_or_default();
-    let on_node =
-        format!("{pods}?labelSelector=app%3Dinstaller{of_set}&fieldSelector=spec.nodeName%3D{}", args.node_name);
-    let list = |path: String| async move {
-        let path = &path;
-        let pods = until_answered(api, |api| async move { api.list::<Object>(path).await }).await?;
-        Ok::<Vec<ObjectMeta>, Report>(pods.into_iter().map(|pod| pod.metadata).collect())
+/// To answer an uncached list, an API server may read every pod of the namespace, once for each node.
+/// So where the owner's status is read too, only the installer's own pod is read uncached. The list
+/// then comes from the server's cache, as of that pod or later. It can miss only an installer that is
+/// newer still, and the status shows that one, because a controller stores an attempt before it
+/// creates the pod.
+async fn installers(
+    api: &Api,
+    args: &InstallArgs,
+    layout: &Layout,
+    reads_owner: bool,
+) -> Result<Vec<ObjectMeta>> {
+    let mut labels = String::from("app=installer");
+    for (key, value) in layout.labels() {
+        labels += &format!(",{key}={value}");
+    }
+    let on_node = format!("spec.nodeName={}", args.node_name);
+    let all = ListParams::default().labels(&labels).fields(&on_node);
+    let list = |params: ListParams| async move {
+        let params = &params;
+        until_answered(api, |api| async move {
+            api.namespaced::<Pod>(&args.namespace)
+                .list_metadata(params)
+                .await
+        })
+        .await
     };
-    let Some(name) = args.pod_name.as_deref().filter(|_| reads_owner) else { return list(on_node).await };
-    let own = list(format!("{on_node},metadata.name%3D{}", checked(name)?)).await?;
+    let (Some(name), true) = (own_pod_name(args)?, reads_owner) else {
+        return Ok(list(all).await?);
+    };
+    let own = list(
+        all.clone()
+            .fields(&format!("{on_node},metadata.name={name}")),
+    )
+    .await?;
     match own.first().and_then(|own| own.resource_version.as_ref()) {
-        Some(version) => list(format!("{on_node}&resourceVersion={version}&resourceVersionMatch=NotOlderThan")).await,
+        Some(version) => Ok(list(all.at(version).matching(VersionMatch::NotOlderThan)).await?),
         None => Ok(own),
     }
 }
 
-fn judge(args: &InstallArgs, own_uid: Option<&str>, installers: &[ObjectMeta], status: Option<&Status>) -> Result<()> {
-    let (names, node) = (args.names(), &args.node_name);
-    if let Some(name) = &args.pod_name {
-        let is_own = |pod: &&ObjectMeta| pod.name.as_ref() == Some(name) && pod.uid.as_deref() == own_uid;
-        if installers.iter().find(is_own).is_none_or(|own| own.deletion_timestamp.is_some()) {
-            return Err(withdrawn(format!("the pod {name} was deleted, or is not an installer on {node}")));
+/// A dead node shows Ready for most of a minute, so its pod is asked directly.
+async fn unreachable_peers(peers: &Peers) -> Vec<SocketAddr> {
+    let connections = peers.addresses.iter().map(|address| async move {
+        match tokio::time::timeout(PEER_TIMEOUT, tokio::net::TcpStream::connect(address)).await {
+            Ok(Ok(_)) => None,
+            _ => Some(*address),
         }
-    }
-    // A run by hand comes after every attempt at its revision.
-    let own = args.pod_name.as_ref().and_then(|name| names.parse_installer(name, node));
-    let own = (args.revision, own.map_or(u32::MAX, |(_, attempt)| attempt));
-    let mut others = installers.iter().filter_map(|pod| pod.name.as_deref());
-    if let Some(later) = others.find(|name| names.parse_installer(name, node).is_some_and(|other| other > own)) {
-        return Err(withdrawn(format!("{node} has a later installer, {later}")));
-    }
-    if let (Some(status), Some(order)) = (status, &args.order) {
-        let wanted = status.node(node).and_then(|entry| Some((entry.target()?, entry.attempt_at(entry.target()?))));
-        if wanted != Some((args.revision, order.id.attempt)) {
-            return Err(withdrawn(format!("{node} no longer waits for this attempt at revision {}", args.revision)));
-        }
-    }
-    Ok(())
+    });
+    join_all(connections).await.into_iter().flatten().collect()
 }
 
-/// A dead node shows Ready for most of a minute, so its pod is asked directly.
-async fn try_peers(peers: &Peers) -> Result<()> {
-    let tries = peers.addresses.iter().map(|address| async move {
-        let connected = tokio::time::timeout(PEER_TIMEOUT, tokio::net::TcpStream::connect(address)).await;
-        (!matches!(connected, Ok(Ok(_)))).then(|| address.to_string())
-    });
-    let down: Vec<String> = join_all(tries).await.into_iter().flatten().collect();
-    if down.len() > peers.may_be_down {
-        return Err(withdrawn(format!("the peer at {} does not answer", some_of(&down, ", "))));
+fn check_peers(peers: &Peers, unreachable: &[SocketAddr]) -> Result<()> {
+    if unreachable.len() + peers.unknown.len() <= peers.max_down {
+        return Ok(());
     }
-    Ok(())
+    let mut causes = Vec::new();
+    if !unreachable.is_empty() {
+        let addresses: Vec<String> = unreachable.iter().map(ToString::to_string).collect();
+        causes.push(format!(
+            "the peer at {} does not answer",
+            join_first_few(&addresses, ", ")
+        ));
+    }
+    if !peers.unknown.is_empty() {
+        let nodes = join_first_few(&peers.unknown, ", ");
+        causes.push(format!("the peer on {nodes} cannot be asked, since the node has no InternalIP (set the kubelet's --node-ip)"));
+    }
+    Err(withdrawn(causes.join(" and ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_with_no_address_counts_as_down() {
+        let address: SocketAddr = "192.0.2.2:2380".parse().unwrap();
+        let peers = |max_down| Peers {
+            addresses: vec![address],
+            unknown: vec!["c".into()],
+            max_down,
+        };
+        let report = check_peers(&peers(0), &[]).unwrap_err();
+        assert!(
+            report.reason == Reason::Withdrawn
+                && report.message.contains("the peer on c cannot be asked"),
+            "{report}"
+        );
+        assert_eq!(check_peers(&peers(1), &[]), Ok(()));
+        assert!(
+            check_peers(&peers(1), &[address])
+                .unwrap_err()
+                .message
+                .contains("192.0.2.2:2380 does not answer")
+        );
+    }
 }

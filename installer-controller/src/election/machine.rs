@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use installer_api::text::{DurationError, duration};
+
 /// The pause after a write that failed for a reason that may pass.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
@@ -11,6 +13,20 @@ pub struct Timings {
     lease: Duration,
     deadline: Duration,
     renew: Duration,
+}
+
+/// Why lease timings cannot be used.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum TimingsError {
+    /// The text is none of the accepted forms.
+    #[error("use default, single-node, or LEASE/DEADLINE/PERIOD such as 137s/107s/26s")]
+    Syntax,
+    /// One of the three is not a duration.
+    #[error(transparent)]
+    Duration(#[from] DurationError),
+    /// The three do not fit together.
+    #[error("lease timings need whole seconds of lease > deadline > 1.2 × renewal period > 0")]
+    Order,
 }
 
 impl Timings {
@@ -29,12 +45,20 @@ impl Timings {
 
     /// Others wait for `lease`. The leader renews every `renew`, and stops `deadline` after it sent its
     /// last good renewal. client-go counts that from one period later, which can pass the lease's end.
-    pub fn new(lease: Duration, deadline: Duration, renew: Duration) -> Result<Self, String> {
+    pub fn new(lease: Duration, deadline: Duration, renew: Duration) -> Result<Self, TimingsError> {
         // A Lease holds whole seconds.
-        if lease.subsec_nanos() == 0 && lease > deadline && deadline > renew.mul_f64(1.2) && !renew.is_zero() {
-            Ok(Self { lease, deadline, renew })
+        if lease.subsec_nanos() == 0
+            && lease > deadline
+            && deadline > renew.mul_f64(1.2)
+            && !renew.is_zero()
+        {
+            Ok(Self {
+                lease,
+                deadline,
+                renew,
+            })
         } else {
-            Err("lease timings need whole seconds of lease > deadline > 1.2 × renewal period > 0".into())
+            Err(TimingsError::Order)
         }
     }
 
@@ -44,16 +68,17 @@ impl Timings {
 }
 
 impl std::str::FromStr for Timings {
-    type Err = String;
+    type Err = TimingsError;
 
     /// Reads `default`, `single-node`, or three durations such as `137s/107s/26s`.
-    fn from_str(text: &str) -> Result<Self, String> {
-        use installer_api::text::duration;
+    fn from_str(text: &str) -> Result<Self, TimingsError> {
         match text.split('/').collect::<Vec<_>>()[..] {
             ["default"] => Ok(Self::DEFAULT),
             ["single-node"] => Ok(Self::SINGLE_NODE),
-            [lease, deadline, renew] => Self::new(duration(lease)?, duration(deadline)?, duration(renew)?),
-            _ => Err("use default, single-node, or LEASE/DEADLINE/PERIOD such as 137s/107s/26s".into()),
+            [lease, deadline, renew] => {
+                Self::new(duration(lease)?, duration(deadline)?, duration(renew)?)
+            }
+            _ => Err(TimingsError::Syntax),
         }
     }
 }
@@ -117,13 +142,14 @@ impl Machine {
     /// Takes in the Lease, or its absence. A leader must pass only what it has just read.
     pub fn observe(&mut self, record: Option<&Record>, now: Duration) {
         let Some(record) = record else {
-            // Deleting the Lease does not stop its holder.
+            // A holder may go on working after its Lease is deleted, so a standby that has seen it still waits.
             self.free_at.get_or_insert(now);
-            // A newcomer would take it, so its leader makes it again at once.
+            // A process that starts now would find no Lease and take over, so the leader recreates it at once.
             if let Role::Leader { due, .. } = &mut self.role
                 && *due > now
             {
-                (*due, self.not_before) = (now, now);
+                *due = now;
+                self.not_before = now;
             }
             return;
         };
@@ -131,7 +157,10 @@ impl Machine {
             self.role = Role::Deposed;
         }
         if self.version.as_ref() != Some(&record.version) {
-            let is_dead = self.predecessors.as_ref().is_some_and(|prefix| record.holder.starts_with(prefix));
+            let is_dead = self
+                .predecessors
+                .as_ref()
+                .is_some_and(|prefix| record.holder.starts_with(prefix));
             let is_free = record.holder.is_empty() || record.holder == self.identity || is_dead;
             self.free_at = Some(if is_free { now } else { now + record.duration });
             self.version = Some(record.version.clone());
@@ -141,7 +170,10 @@ impl Machine {
     /// A claim that was sent at `sent` has succeeded.
     pub fn claimed(&mut self, sent: Duration) {
         if !matches!(self.role, Role::Deposed) {
-            self.role = Role::Leader { due: sent + self.timings.renew, deadline: sent + self.timings.deadline };
+            self.role = Role::Leader {
+                due: sent + self.timings.renew,
+                deadline: sent + self.timings.deadline,
+            };
         }
     }
 
@@ -163,7 +195,10 @@ impl Machine {
         let (due, end) = match self.role {
             Role::Deposed => return Step::Lost,
             Role::Leader { due, deadline } => (due, deadline),
-            Role::Standby => (self.free_at.unwrap_or(now + self.timings.lease), Duration::MAX),
+            Role::Standby => (
+                self.free_at.unwrap_or(now + self.timings.lease),
+                Duration::MAX,
+            ),
         };
         match due.max(self.not_before) {
             _ if now >= end => Step::Lost,
@@ -182,7 +217,11 @@ mod tests {
     }
 
     fn held_by(holder: &str, version: &str) -> Record {
-        Record { holder: holder.into(), duration: at(137), version: version.into() }
+        Record {
+            holder: holder.into(),
+            duration: at(137),
+            version: version.into(),
+        }
     }
 
     fn candidate() -> Machine {
@@ -218,7 +257,9 @@ mod tests {
             machine.claimed(at(0));
             for now in 0..300 {
                 match machine.step(at(now)) {
-                    Step::Claim if (start..=start + 75).contains(&now) => machine.claim_failed(at(now)),
+                    Step::Claim if (start..=start + 75).contains(&now) => {
+                        machine.claim_failed(at(now))
+                    }
                     Step::Claim => machine.claimed(at(now)),
                     step => assert_ne!(step, Step::Lost, "outage from {start}, lost at {now}"),
                 }
@@ -243,6 +284,9 @@ mod tests {
         machine.observe(None, at(1));
         assert_eq!(machine.step(at(1)), Step::Claim);
         machine.observe(Some(&held_by("other", "9")), at(1));
-        assert_eq!((machine.step(at(1)), machine.deadline()), (Step::Lost, None));
+        assert_eq!(
+            (machine.step(at(1)), machine.deadline()),
+            (Step::Lost, None)
+        );
     }
 }

@@ -1,10 +1,12 @@
-//! Nodes and pods, cut down to what decisions need. A heartbeat changes none of it.
+//! Nodes and pods, reduced to what decisions need. A heartbeat changes none of it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
+use std::time::Duration;
 
-use installer_api::order::InstallId;
+use installer_api::protocol::InstallId;
 use installer_api::{Revision, Time};
 
 /// Nodes by name.
@@ -43,7 +45,9 @@ impl Images {
     }
 
     fn hash(image: &str) -> u64 {
-        let short = image.strip_prefix("docker.io/").map(|rest| rest.strip_prefix("library/").unwrap_or(rest));
+        let short = image
+            .strip_prefix("docker.io/")
+            .map(|rest| rest.strip_prefix("library/").unwrap_or(rest));
         let mut hasher = DefaultHasher::new();
         short.unwrap_or(image).hash(&mut hasher);
         hasher.finish()
@@ -59,8 +63,8 @@ impl<'a> FromIterator<&'a str> for Images {
 }
 
 /// A pod's phase.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
-pub enum Phase {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
+pub enum PodPhase {
     /// A container is running, or will be restarted.
     Running,
     /// Every container has ended well.
@@ -90,24 +94,28 @@ pub struct Pod {
     pub owner_uid: Option<String>,
     /// For an installer, the UID of the node that it was made for.
     pub node_uid: Option<String>,
-    /// Its stamp. What library-go made has none.
+    /// Its install ID. A pod that library-go created has none.
     pub install: Option<InstallId>,
     /// Its `revision` label.
     pub revision: Option<Revision>,
-    /// For a restored pod, the revision that failed, and how.
-    pub fallback: Option<(Revision, String)>,
-    /// Whether a startup monitor judges it.
+    /// Set on a pod that was restored because another revision failed.
+    pub fallback: Option<Fallback>,
+    /// Whether a startup monitor watches it.
     pub monitored: bool,
     /// Its phase.
-    pub phase: Phase,
-    /// While it is Ready: since when, by its node's clock. It is only compared with itself.
+    pub phase: PodPhase,
+    /// While it is Ready: since when. This is by its node's clock, so only a change of it means anything.
     pub ready_since: Option<Time>,
     /// Whether its init containers have all ended well.
     pub initialized: bool,
-    /// Why a container cannot start: the kubelet's reason and message.
-    pub stuck: Option<(String, String)>,
-    /// The name and termination message of the container that ended last, or the kubelet's refusal.
-    pub last_words: Option<(String, String)>,
+    /// Why a container cannot start.
+    pub waiting: Option<Waiting>,
+    /// How a container last ended, or why the kubelet refused the pod.
+    pub termination: Option<Termination>,
+    /// How long it may take to stop.
+    pub grace_period: Option<Duration>,
+    /// For an installer, the grace period of the static pod that it replaces.
+    pub old_grace_period: Option<Duration>,
     /// The images of its containers that are running.
     pub images: Images,
     /// Its address.
@@ -116,12 +124,60 @@ pub struct Pod {
 
 impl Pod {
     pub(crate) fn is_finished(&self) -> bool {
-        matches!(self.phase, Phase::Succeeded | Phase::Failed)
+        matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
     }
 
-    /// What it has to say about not running.
-    pub(crate) fn complaint(&self) -> Option<String> {
-        let words = self.last_words.as_ref().map(|(container, words)| format!("{container}: {words}"));
-        words.or_else(|| self.stuck.as_ref().map(|(reason, message)| format!("{reason}: {message}")))
+    /// Why it is not running, if it says.
+    pub(crate) fn failure_message(&self) -> Option<String> {
+        match &self.termination {
+            Some(Termination { container, message }) => Some(format!("{container}: {message}")),
+            None => self.waiting.as_ref().map(Waiting::to_string),
+        }
+    }
+}
+
+/// Why a node put an earlier manifest back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fallback {
+    /// The revision that failed.
+    pub revision: Revision,
+    /// How it failed.
+    pub message: String,
+}
+
+/// How a container ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Termination {
+    /// The container's name, or `kubelet` for a pod that was refused.
+    pub container: String,
+    /// Its termination message.
+    pub message: String,
+}
+
+/// Why a container cannot start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Waiting {
+    /// The kubelet's reason, such as `ImagePullBackOff`.
+    pub reason: String,
+    /// The kubelet's message.
+    pub message: String,
+}
+
+impl Waiting {
+    pub(crate) fn is_image_error(&self) -> bool {
+        const REASONS: [&str; 5] = [
+            "ErrImagePull",
+            "ImagePullBackOff",
+            "ErrImageNeverPull",
+            "ImageInspectError",
+            "InvalidImageName",
+        ];
+        REASONS.contains(&self.reason.as_str())
+    }
+}
+
+impl fmt::Display for Waiting {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}: {}", self.reason, self.message)
     }
 }

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use installer_api::input::Input;
-use installer_api::manifest::Manifest;
-use installer_api::names::Names;
-use installer_api::set::OnFailure;
+use installer_api::manifest::{Input, Manifest, Probe, items};
+use installer_api::protocol::Layout;
+use installer_api::resource::OnFailure;
 use installer_api::{Revision, Time};
 use kube::core::{Selector, SelectorExt};
 use serde_json::{Map, Value};
@@ -26,13 +25,13 @@ pub struct Desired {
     pub selectors: Vec<Selector>,
     /// Inputs that belong to no revision.
     pub certs: Option<Certs>,
-    /// A change of this cuts a revision.
+    /// A change of this creates a revision.
     pub redeploy_reason: String,
     /// Copied to `status.version` once every node runs the latest inputs.
     pub version: Option<String>,
     /// How the rollout behaves.
     pub policy: Policy,
-    /// What is wrong with the spec. While this is set, no revision is cut and no node is started.
+    /// What is wrong with the spec. While this is set, no revision is created and no node is started.
     pub invalid: Option<String>,
 }
 
@@ -44,7 +43,7 @@ pub enum Source {
     Template {
         /// `metadata` and `spec`.
         template: Map<String, Value>,
-        /// The file in the manifest folder, if not `<pod name>-pod.yaml`.
+        /// The file in the manifest directory, if not `<pod name>-pod.yaml`.
         manifest_name: Option<String>,
     },
     /// The key `pod.yaml` of a ConfigMap, with library-go's names, placeholders and layout.
@@ -56,10 +55,10 @@ pub enum Source {
     },
 }
 
-/// Inputs that each install writes in place, and whose change cuts no revision.
+/// Inputs that each install writes in place, and whose change creates no revision.
 #[derive(Clone, Debug)]
 pub struct Certs {
-    /// Their folder on the node. A relative one is below the resource folder.
+    /// Their directory on the node. A relative one is below the resource directory.
     pub dir: String,
     /// The objects.
     pub inputs: Vec<Input>,
@@ -97,7 +96,7 @@ pub struct Policy {
     pub deadline: Duration,
     /// What a node does when its new pod misses that.
     pub on_failure: OnFailure,
-    /// Whether the node judges a new pod itself. `None` is on for critical pods that it can probe.
+    /// Whether a startup monitor on the node watches a new pod. `None` is on for critical pods that it can probe.
     pub startup_monitor: Option<bool>,
     /// The port at which an installer tries the other nodes' pods.
     pub peer_port: Option<u16>,
@@ -107,7 +106,7 @@ pub struct Policy {
     pub backoff: backoff_core::Policy,
     /// Start no further node.
     pub paused: bool,
-    /// When false, nothing is cut, installed or undone. Nodes are still tracked and revisions pruned.
+    /// When false, no revision is created, installed or rolled back. Nodes are still tracked and revisions pruned.
     pub managed: bool,
     /// Run this revision's content instead of the source's.
     pub pinned: Option<Revision>,
@@ -137,7 +136,10 @@ impl Default for Policy {
             paused: false,
             managed: true,
             pinned: None,
-            history: History { succeeded: Some(5), failed: Some(1) },
+            history: History {
+                succeeded: Some(5),
+                failed: Some(1),
+            },
             uninstall: false,
             retry_through: None,
             overwrite: None,
@@ -146,9 +148,24 @@ impl Default for Policy {
     }
 }
 
+impl Policy {
+    /// Whether the admin has asked for a retry since a failure at `failed_at`.
+    pub(crate) fn is_retry_requested(&self, failed_at: Option<Time>) -> bool {
+        match (failed_at, self.retry_through) {
+            (Some(failed_at), Some(through)) => failed_at <= through,
+            _ => false,
+        }
+    }
+}
+
 impl Desired {
     /// A pod on the nodes that `selector` matches, under the default policy.
-    pub fn new(namespace: impl Into<String>, pod_name: impl Into<String>, source: Source, selector: Selector) -> Self {
+    pub fn new(
+        namespace: impl Into<String>,
+        pod_name: impl Into<String>,
+        source: Source,
+        selector: Selector,
+    ) -> Self {
         Self {
             namespace: namespace.into(),
             pod_name: pod_name.into(),
@@ -162,37 +179,35 @@ impl Desired {
         }
     }
 
-    /// The names of this pod's API objects.
-    pub fn names(&self) -> Names {
-        if self.is_template() { Names::of_set(&self.pod_name) } else { Names::default() }
-    }
-
-    pub(crate) fn is_template(&self) -> bool {
-        matches!(self.source, Source::Template { .. })
-    }
-
-    /// The input that holds `pod.yaml`. A template's exists only as copies.
-    pub(crate) fn pod_input(&self) -> Input {
+    /// How this pod's revisions are stored.
+    pub fn layout(&self) -> Layout {
         match &self.source {
-            Source::Template { .. } => Input::config_map("pod"),
-            Source::ConfigMap { name, .. } => Input::config_map(name),
+            Source::Template { manifest_name, .. } => Layout::set(&self.namespace, &self.pod_name)
+                .with_manifest_name(manifest_name.as_deref()),
+            Source::ConfigMap { name, inputs } => Layout::library_go(name, inputs.clone()),
         }
     }
 
     pub(crate) fn selects(&self, node: &Node) -> bool {
-        self.selectors.iter().any(|selector| selector.matches(&node.labels))
+        self.selectors
+            .iter()
+            .any(|selector| selector.matches(&node.labels))
     }
 
     pub(crate) fn min_ready(&self, pod: &Manifest) -> Duration {
-        let containers = installer_api::manifest::items(&pod.spec()["containers"]);
+        let containers = items(&pod.spec()["containers"]);
         // With no probe, a container that is about to crash counts as Ready.
-        let is_unprobed = containers.iter().any(|container| container["readinessProbe"].is_null());
-        self.policy.min_ready.unwrap_or(Duration::from_secs(if is_unprobed { 10 } else { 0 }))
+        let is_unprobed = containers
+            .iter()
+            .any(|container| container["readinessProbe"].is_null());
+        self.policy
+            .min_ready
+            .unwrap_or(Duration::from_secs(if is_unprobed { 10 } else { 0 }))
     }
 
     pub(crate) fn wants_monitor(&self, pod: &Manifest) -> bool {
         let is_critical = pod.spec()["priorityClassName"] == "system-node-critical";
-        self.policy.startup_monitor.unwrap_or(is_critical) && !installer_api::probe::Probe::all_of(pod).is_empty()
+        self.policy.startup_monitor.unwrap_or(is_critical) && !Probe::all_of(pod).is_empty()
     }
 }
 

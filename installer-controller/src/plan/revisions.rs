@@ -1,22 +1,22 @@
-//! Whether the latest revision holds what is wanted, and if not, what to cut.
+//! Whether the latest revision holds what is wanted, and if not, what the next one should hold.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use installer_api::Revision;
-use installer_api::input::{Content, Input, Kind};
-use installer_api::manifest::{Manifest, ManifestError};
-use installer_api::names::{self, POD_KEY, REDEPLOY_KEY};
-use installer_api::template;
+use installer_api::manifest::{Content, InputKind, Manifest, ManifestError};
+use installer_api::protocol::{
+    Layout, Lookup, ReadObject, RevisionMarker, Snapshot, SnapshotError, names,
+};
 
-use super::{Desired, Problem, Source};
+use super::{DegradedCause, Desired, Source};
 
 /// The revisions that exist, and what to do about them.
 #[derive(Clone, Debug, Default)]
 pub struct Revisions {
     /// The UID of each complete revision's status ConfigMap.
     pub uids: BTreeMap<Revision, String>,
-    /// The newest revision, if it is whole.
+    /// The newest revision, unless one of its copies is missing.
     pub latest: Option<Latest>,
     /// Whether another is needed.
     pub next: Next,
@@ -27,7 +27,7 @@ pub struct Revisions {
 pub struct Latest {
     /// Its number.
     pub number: Revision,
-    /// Its pod, before placeholders are replaced and volumes are mounted.
+    /// Its pod, before its volumes are mounted from a node's disk.
     pub pod: Manifest,
     /// Whether it ships library-go's startup monitor, which then decides about falling back.
     pub ships_monitor: bool,
@@ -43,203 +43,216 @@ pub enum Next {
     /// The latest one holds what is wanted.
     #[default]
     None,
-    /// This one is.
-    Cut(Cut),
-    /// One is, and the operator says not yet. The latest goes on rolling out.
-    Deferred(String),
-    /// What is wanted cannot be made into one. No node is started.
-    Refused(Problem),
+    /// This one is needed.
+    Create(NewRevision),
+    /// One may be needed, but cannot be created yet. The latest goes on rolling out.
+    Deferred(DegradedCause),
+    /// What is wanted cannot be made into a revision. No node is started.
+    Refused(DegradedCause),
 }
 
-/// A revision to cut.
+/// A revision to create.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Cut {
+pub struct NewRevision {
     /// Its number.
     pub number: Revision,
     /// What changed, in library-go's words.
     pub reason: String,
-    /// Its pod.
-    pub pod: Manifest,
-    /// What to copy. `None` is an optional input that is absent.
-    pub copies: Copies,
+    /// Its pod and inputs.
+    pub snapshot: Snapshot,
 }
 
-type Copies = BTreeMap<Input, Option<Arc<Content>>>;
-
-/// What a revision's status ConfigMap says about it.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Marker {
-    pub uid: String,
-    /// One with no mark counts as ready, and is then judged by its copies.
-    pub ready: bool,
-    pub owner_uid: Option<String>,
-}
-
-impl Marker {
-    pub fn of(metadata: &kube::core::ObjectMeta) -> Self {
-        let mark = metadata.annotations.as_ref().and_then(|annotations| annotations.get(names::annotation::READY));
-        Self {
-            uid: metadata.uid.clone().unwrap_or_default(),
-            ready: mark.is_none_or(|mark| mark == "true"),
-            owner_uid: metadata.owner_references.iter().flatten().next().map(|owner| owner.uid.clone()),
+/// Compares what `desired` asks for with the stored revisions.
+///
+/// `owner_uid` is the resource's UID, and `announced` is the latest revision in its status. `markers`
+/// comes from a watch, which may lag behind that status.
+pub fn assess(
+    desired: &Desired,
+    owner_uid: &str,
+    announced: Option<Revision>,
+    markers: &BTreeMap<Revision, RevisionMarker>,
+    read: ReadObject,
+) -> Revisions {
+    let layout = desired.layout();
+    // A deleted set's revisions stay until the garbage collector removes them.
+    let is_ours = |marker: &RevisionMarker| {
+        !layout.rules.is_owned_by_resource
+            || marker
+                .owner_uid
+                .as_deref()
+                .is_none_or(|uid| uid == owner_uid)
+    };
+    let mut uids = BTreeMap::new();
+    let mut highest_taken = announced;
+    for (number, marker) in markers {
+        if !is_ours(marker) {
+            highest_taken = highest_taken.max(Some(*number));
+        } else if marker.ready {
+            uids.insert(*number, marker.uid.clone());
         }
     }
-}
-
-/// Reads ConfigMaps and Secrets by name.
-pub(crate) type Read<'a> = &'a mut dyn FnMut(Kind, &str) -> Option<Arc<Content>>;
-
-struct Snapshot {
-    pod: Manifest,
-    copies: Copies,
-}
-
-pub(crate) fn assess(
-    desired: &Desired,
-    own_uid: &str,
-    announced: Option<Revision>,
-    markers: &BTreeMap<Revision, Marker>,
-    read: Read,
-) -> Revisions {
-    // A deleted set's revisions linger until they are collected. Only their numbers count.
-    let is_ours =
-        |marker: &Marker| !desired.is_template() || marker.owner_uid.as_deref().is_none_or(|uid| uid == own_uid);
-    let complete = markers.iter().filter(|(_, marker)| marker.ready && is_ours(marker));
-    let mut uids: BTreeMap<Revision, String> = complete.map(|(number, marker)| (*number, marker.uid.clone())).collect();
     let newest = uids.keys().next_back().copied().max(announced);
-    // The watch may lag behind the status.
-    if let Some(number) = newest.filter(|number| !uids.contains_key(number)) {
-        let marker =
-            read(Kind::ConfigMap, &desired.names().revision_status(number)).map(|found| Marker::of(&found.metadata));
-        uids.extend(marker.filter(|marker| marker.ready && is_ours(marker)).map(|marker| (number, marker.uid)));
+    if let Some(number) = newest
+        && !uids.contains_key(&number)
+        && let Lookup::Found(configmap) =
+            read(InputKind::ConfigMap, &layout.names.revision_status(number))
+    {
+        let marker = RevisionMarker::from(&configmap.metadata);
+        if marker.ready && is_ours(&marker) {
+            uids.insert(number, marker.uid);
+        }
     }
-    let held = newest
-        .filter(|number| uids.contains_key(number))
-        .and_then(|number| Some((number, stored(desired, number, read).ok()?)));
-    let taken = markers.iter().filter(|(_, marker)| !is_ours(marker)).map(|(number, _)| *number).max();
-    let number = newest.max(taken).unwrap_or(0).saturating_add(1);
 
-    let next = match wanted(desired, &uids, read) {
-        _ if !desired.policy.managed => Next::Deferred("the resource is not managed".into()),
-        Err(problem) => Next::Refused(problem),
-        Ok(wanted) => match changes(held.as_ref().map(|(_, held)| &held.copies), &wanted.copies) {
-            changes if changes.is_empty() => Next::None,
-            changes => {
-                let pinned = desired.policy.pinned.map(|pinned| format!("pinned to revision {pinned}"));
-                let reason = Vec::from_iter(pinned.into_iter().chain(changes)).join(",");
-                Next::Cut(Cut { number, reason, pod: wanted.pod, copies: wanted.copies })
-            }
-        },
+    let mut latest = None;
+    if let Some(number) = newest
+        && uids.contains_key(&number)
+        && let Ok(snapshot) = Snapshot::stored(&layout, number, read)
+    {
+        latest = Some((number, snapshot));
+    }
+    let next_number = newest.max(highest_taken).unwrap_or(0).saturating_add(1);
+    let next = match wanted(desired, &layout, &uids, read) {
+        _ if !desired.policy.managed => Next::Deferred(DegradedCause::RevisionDeferred(
+            "the resource is not managed".into(),
+        )),
+        Ok(wanted) => compare(desired, &layout, wanted, latest.as_ref(), next_number),
+        Err(cause @ DegradedCause::UnreadableInput { .. }) => Next::Deferred(cause),
+        Err(cause) => Next::Refused(cause),
     };
-    let latest = held.map(|(number, Snapshot { pod, copies })| {
-        let monitor_key = names::monitor_manifest(&desired.pod_name);
-        let ships_monitor =
-            matches!(copies.get(&desired.pod_input()), Some(Some(source)) if source.text.contains_key(&monitor_key));
-        let secrets =
-            copies.into_iter().filter(|(input, _)| input.kind == Kind::Secret).filter_map(|(_, content)| content);
-        Latest { number, pod, ships_monitor, is_release: true, secrets: secrets.collect() }
-    });
+    let latest =
+        latest.map(|(number, snapshot)| describe_latest(desired, &layout, number, snapshot));
     Revisions { uids, latest, next }
 }
 
-fn changes(held: Option<&Copies>, wanted: &Copies) -> Vec<String> {
-    let change = |(input, content): (&Input, &Option<Arc<Content>>)| {
-        let before = held.and_then(|held| held.get(input)?.as_deref());
-        let is_same = Content::same(before, content.as_deref()) && (before.is_some() || input.optional);
-        let (need, verb) = (
-            if input.optional { "optional" } else { "required" },
-            if before.is_some() { "changed" } else { "been created" },
-        );
-        (!is_same).then(|| format!("{need} {input} has {verb}"))
-    };
-    wanted.iter().filter_map(change).collect()
+fn compare(
+    desired: &Desired,
+    layout: &Layout,
+    wanted: Snapshot,
+    latest: Option<&(Revision, Snapshot)>,
+    number: Revision,
+) -> Next {
+    let changes = wanted.changes_since(latest.map(|(_, snapshot)| snapshot));
+    if !changes.is_empty() {
+        let mut reasons: Vec<String> = changes.iter().map(ToString::to_string).collect();
+        if let Some(pinned) = desired.policy.pinned {
+            reasons.insert(0, format!("pinned to revision {pinned}"));
+        }
+        return Next::Create(NewRevision {
+            number,
+            reason: reasons.join(","),
+            snapshot: wanted,
+        });
+    }
+    // A new revision restarts every pod, so none is created on the mere chance of a change.
+    if let Some((latest, snapshot)) = latest
+        && let Some((input, cause)) = snapshot.unreadable_input()
+    {
+        let object = input
+            .kind
+            .describe(&layout.names.copy(&input.name, *latest));
+        return Next::Deferred(DegradedCause::UnreadableInput {
+            object,
+            cause: cause.into(),
+        });
+    }
+    Next::None
 }
 
-fn wanted(desired: &Desired, uids: &BTreeMap<Revision, String>, read: Read) -> Result<Snapshot, Problem> {
+fn describe_latest(
+    desired: &Desired,
+    layout: &Layout,
+    number: Revision,
+    snapshot: Snapshot,
+) -> Latest {
+    let configmap = snapshot
+        .inputs
+        .get(&layout.pod_input)
+        .and_then(Lookup::content);
+    let monitor_key = names::monitor_manifest(&desired.pod_name);
+    let ships_monitor =
+        configmap.is_some_and(|configmap| configmap.text.contains_key(&monitor_key));
+    let mut secrets = Vec::new();
+    for (input, lookup) in snapshot.inputs {
+        if let (InputKind::Secret, Lookup::Found(content)) = (input.kind, lookup) {
+            secrets.push(content);
+        }
+    }
+    Latest {
+        number,
+        pod: snapshot.pod,
+        ships_monitor,
+        is_release: true,
+        secrets,
+    }
+}
+
+/// What the next revision would hold.
+fn wanted(
+    desired: &Desired,
+    layout: &Layout,
+    uids: &BTreeMap<Revision, String>,
+    read: ReadObject,
+) -> Result<Snapshot, DegradedCause> {
     if let Some(invalid) = &desired.invalid {
-        return Err(Problem::new("InvalidSpec", invalid));
+        return Err(DegradedCause::InvalidSpec(invalid.clone()));
     }
-    let mut snapshot = match (desired.policy.pinned, &desired.source) {
-        (Some(pinned), _) if uids.contains_key(&pinned) => stored(desired, pinned, read)?,
-        (Some(pinned), _) => {
-            let message = format!(
-                "spec.pinnedRevision: revision {pinned} does not exist; pin one that `kubectl staticpod history` lists"
-            );
-            return Err(Problem::new("InvalidSpec", message));
-        }
-        (None, Source::Template { template, .. }) => {
-            let pod = Manifest::from_template(template, &desired.namespace, &desired.pod_name)
-                .map_err(|error| invalid(desired, error))?;
-            let source =
-                Content { text: [(POD_KEY.into(), format!("{:#}\n", pod.value()))].into(), ..Content::default() };
-            gather(desired, Arc::new(source), &mut |input| read(input.kind, &input.name))?
-        }
-        (None, Source::ConfigMap { name, .. }) => {
-            let source = read(Kind::ConfigMap, name).ok_or_else(|| missing(desired, &desired.pod_input()))?;
-            gather(desired, source, &mut |input| read(input.kind, &input.name))?
-        }
+    let invalid =
+        |error: ManifestError| DegradedCause::InvalidTemplate(layout.describe_invalid_pod(&error));
+    let to_cause = |error: SnapshotError| match (error, desired.policy.pinned) {
+        (SnapshotError::UnreadableInput(input, cause), _) => DegradedCause::UnreadableInput {
+            object: input.to_string(),
+            cause,
+        },
+        (_, Some(pinned)) => DegradedCause::MissingCopy(pinned),
+        (SnapshotError::InvalidPod(error), None) => invalid(error),
+        (SnapshotError::MissingInput(input), None) => DegradedCause::MissingInput {
+            input,
+            namespace: desired.namespace.clone(),
+        },
     };
-    check(desired, &snapshot).map_err(|error| invalid(desired, error))?;
-    if let Some(Some(source)) = snapshot.copies.get_mut(&desired.pod_input())
-        && source.text.get(REDEPLOY_KEY).map_or("", String::as_str) != desired.redeploy_reason
-        // An operator that renders the ConfigMap may set the key itself.
-        && (desired.is_template() || !desired.redeploy_reason.is_empty())
-    {
-        let text = &mut Arc::make_mut(source).text;
-        text.insert(REDEPLOY_KEY.into(), desired.redeploy_reason.clone());
-        text.retain(|key, value| key != REDEPLOY_KEY || !value.is_empty());
+    let snapshot = match (desired.policy.pinned, &desired.source) {
+        (Some(pinned), _) if !uids.contains_key(&pinned) => {
+            return Err(DegradedCause::PinnedRevisionMissing(pinned));
+        }
+        (Some(pinned), _) => Snapshot::stored(layout, pinned, read),
+        (None, Source::Template { template, .. }) => Snapshot::from_template(
+            layout,
+            template,
+            &desired.namespace,
+            &desired.pod_name,
+            read,
+        ),
+        (None, Source::ConfigMap { .. }) => Snapshot::from_configmap(layout, read),
+    };
+    let mut snapshot = snapshot.map_err(to_cause)?;
+    if let Some((input, cause)) = snapshot.unreadable_input() {
+        return Err(to_cause(SnapshotError::UnreadableInput(
+            input.clone(),
+            cause.into(),
+        )));
     }
-    for input in desired.certs.iter().flat_map(|certs| &certs.inputs).filter(|input| !input.optional) {
-        read(input.kind, &input.name).ok_or_else(|| missing(desired, input))?;
+    validate(desired, layout, &snapshot).map_err(invalid)?;
+    snapshot.set_redeploy_reason(layout, &desired.redeploy_reason);
+
+    for input in desired.certs.iter().flat_map(|certs| &certs.inputs) {
+        if !input.optional && read(input.kind, &input.name) == Lookup::Absent {
+            return Err(DegradedCause::MissingInput {
+                input: input.clone(),
+                namespace: desired.namespace.clone(),
+            });
+        }
     }
     Ok(snapshot)
 }
 
-fn stored(desired: &Desired, number: Revision, read: Read) -> Result<Snapshot, Problem> {
-    let names = desired.names();
-    let mut read_copy = |input: &Input| read(input.kind, &names.copy(&input.name, number));
-    let broken =
-        || Problem::new("MissingInput", format!("revision {number} has lost one of its copies; use another revision"));
-    let source = read_copy(&desired.pod_input()).ok_or_else(broken)?;
-    gather(desired, source, &mut read_copy).map_err(|_| broken())
-}
-
-/// Reads the pod from `source`, and then its inputs.
-fn gather(
-    desired: &Desired,
-    source: Arc<Content>,
-    read: &mut dyn FnMut(&Input) -> Option<Arc<Content>>,
-) -> Result<Snapshot, Problem> {
-    let text =
-        source.text.get(POD_KEY).ok_or_else(|| invalid(desired, ManifestError::field("data", "has no such key")))?;
-    let (pod, inputs) = match &desired.source {
-        Source::Template { .. } => {
-            let pod = Manifest::parse(text.as_bytes()).map_err(|error| invalid(desired, error))?;
-            let volumes = template::volumes(&pod).map_err(|error| invalid(desired, error))?;
-            (pod, template::inputs(&volumes))
-        }
-        Source::ConfigMap { inputs, .. } => {
-            let text = template::fill_placeholders(text, 1, "node");
-            (Manifest::parse(text.as_bytes()).map_err(|error| invalid(desired, error))?, inputs.clone())
-        }
-    };
-    // All are read before any is missed, so that the caller learns every name in one pass.
-    let mut copies: Copies = inputs.into_iter().map(|input| (input.clone(), read(&input))).collect();
-    if let Some((input, _)) = copies.iter().find(|(input, content)| content.is_none() && !input.optional) {
-        return Err(missing(desired, input));
-    }
-    copies.insert(desired.pod_input(), Some(source));
-    Ok(Snapshot { pod, copies })
-}
-
-/// Makes the installer's own checks, before there is a revision for them to fail.
-fn check(desired: &Desired, Snapshot { pod, copies }: &Snapshot) -> Result<(), ManifestError> {
-    if pod.full_name() != format!("{}/{}", desired.namespace, desired.pod_name) {
+/// Makes the installer's own checks now, so that no revision is created that would fail them.
+fn validate(desired: &Desired, layout: &Layout, snapshot: &Snapshot) -> Result<(), ManifestError> {
+    let pod = &snapshot.pod;
+    let expected_name = format!("{}/{}", desired.namespace, desired.pod_name);
+    if pod.full_name() != expected_name {
         let problem = format!(
-            "names the pod {}, but it is looked for as {}/{}",
-            pod.full_name(),
-            desired.namespace,
-            desired.pod_name
+            "names the pod {}, but it is looked for as {expected_name}",
+            pod.full_name()
         );
         return Err(ManifestError::field("metadata", problem));
     }
@@ -249,33 +262,8 @@ fn check(desired: &Desired, Snapshot { pod, copies }: &Snapshot) -> Result<(), M
             "a startup monitor needs hostNetwork and an httpGet or tcpSocket probe",
         ));
     }
-    if desired.is_template() {
-        for volume in template::volumes(pod)? {
-            let source = copies.iter().find(|(input, _)| input.is_same_object(&volume.input));
-            volume.files(source.and_then(|(_, content)| content.as_deref()))?;
-        }
+    for volume in layout.volumes(pod)? {
+        volume.files(snapshot.content_of(&volume.input))?;
     }
-    as_on_a_node(desired, pod)?.check()
-}
-
-/// `pod` with its inputs mounted from a stand-in folder.
-pub(crate) fn as_on_a_node(desired: &Desired, pod: &Manifest) -> Result<Manifest, ManifestError> {
-    let volumes = if desired.is_template() { template::volumes(pod)? } else { Vec::new() };
-    template::mount(pod.clone(), &volumes, names::RESOURCE_DIR.as_ref())
-}
-
-fn invalid(desired: &Desired, error: ManifestError) -> Problem {
-    let message = match (&desired.source, &error) {
-        (Source::Template { .. }, ManifestError::Field { .. }) => format!("spec.template.{error}"),
-        (Source::Template { .. }, _) => format!("spec.template: {error}"),
-        (Source::ConfigMap { name, .. }, _) => format!("{POD_KEY} of configmap/{name}: {error}"),
-    };
-    Problem::new("InvalidTemplate", message)
-}
-
-fn missing(desired: &Desired, input: &Input) -> Problem {
-    Problem::new(
-        "MissingInput",
-        format!("{input} does not exist in {}; create it, or mark it optional", desired.namespace),
-    )
+    layout.example_manifest(pod)?.validate()
 }

@@ -1,57 +1,113 @@
-//! The status that a plan leaves: its counts, its version and its nodes' entries.
+//! The status that a plan leaves: its counts, its version, and its entries for revisions and nodes.
 
 use std::cmp::Reverse;
 
-use installer_api::status::{NodeStatus, Status};
+use chrono::SubsecRound;
+use installer_api::resource::{NodeStatus, RevisionStatus, Status};
 
-use super::member::Member;
-use super::{Health, Pass};
+use super::Health;
+use super::gates::{Admission, Blocker, Gates, waiting_for};
+use super::phase::NodeRollout;
 
-/// How many failing nodes keep their messages. With more, the status would outgrow etcd's limit.
-pub const DETAILED_NODES: usize = 100;
+/// How many nodes keep their messages. With more, the status could outgrow etcd's limit.
+const DETAILED_NODES: usize = 100;
 
-impl Pass<'_> {
-    pub(super) fn status(&self, members: Vec<Member>, leaving: Vec<NodeStatus>, health: &Health) -> Status {
-        let (earlier, latest) = (self.observed.status, self.latest.map(|latest| latest.number));
-        let count =
-            |pick: &dyn Fn(&Member) -> bool| i32::try_from(members.iter().filter(|member| pick(member)).count()).ok();
-        let mut status = Status {
-            observed_generation: self.observed.generation,
-            latest_available_revision: earlier.latest_available_revision.max(latest),
-            version: self
-                .observed
-                .desired
-                .version
-                .clone()
-                .filter(|version| health.settled && !version.is_empty())
-                .or_else(|| earlier.version.clone()),
-            nodes: count(&|_| true),
-            updated_nodes: count(&|member| latest.is_some() && member.entry.current() == latest),
-            available_nodes: count(&|member| member.is_serving()),
-            conditions: earlier.conditions.clone(),
-            node_statuses: members
-                .into_iter()
-                .map(|member| NodeStatus { not_ready: !member.is_serving(), ..member.entry })
-                .chain(leaving)
-                .collect(),
-        };
-        status.node_statuses.sort_by(|left, right| left.node_name.cmp(&right.node_name));
-        shorten(&mut status.node_statuses);
-        status
+pub fn status(
+    nodes: &[NodeRollout],
+    admissions: &[Admission],
+    health: &Health,
+    gates: &Gates,
+) -> Status {
+    let observed = gates.context.observed;
+    let latest = gates.context.latest_number();
+    let count = |matches: &dyn Fn(&NodeRollout) -> bool| {
+        i32::try_from(
+            nodes
+                .iter()
+                .filter(|node| node.is_selected && matches(node))
+                .count(),
+        )
+        .ok()
+    };
+    let version = match &observed.desired.version {
+        Some(version) if health.settled && !version.is_empty() => Some(version.clone()),
+        _ => observed.status.version.clone(),
+    };
+    let is_brief = nodes.len() > DETAILED_NODES;
+    let mut entries: Vec<NodeStatus> = nodes
+        .iter()
+        .zip(admissions)
+        .map(|(node, admission)| node_status(node, admission, is_brief))
+        .collect();
+    entries.sort_by(|left, right| left.node_name.cmp(&right.node_name));
+    shorten(&mut entries);
+    Status {
+        observed_generation: observed.generation,
+        latest_available_revision: observed.status.latest_available_revision.max(latest),
+        version,
+        nodes: count(&|_| true),
+        updated_nodes: count(&|node| latest.is_some() && node.record.current == latest),
+        available_nodes: count(&|node| node.view.is_ready()),
+        conditions: observed.status.conditions.clone(),
+        revision_statuses: revision_statuses(gates),
+        node_statuses: entries,
     }
 }
 
-/// Drops what no decision needs from all but the most recent failures and, in a large set, the first others.
+fn revision_statuses(gates: &Gates) -> Vec<RevisionStatus> {
+    let observed = gates.context.observed;
+    let mut entries = observed.status.revision_statuses.clone();
+    if let Some(latest) = gates.context.latest_number() {
+        entries.retain(|entry| {
+            entry.revision != latest && observed.revisions.uids.contains_key(&entry.revision)
+        });
+        entries.extend(
+            gates
+                .revision_failure
+                .as_ref()
+                .map(|failure| failure.to_status()),
+        );
+    }
+    entries
+}
+
+/// A brief entry names no other node. The conditions name them once.
+fn node_status(node: &NodeRollout, admission: &Admission, is_brief: bool) -> NodeStatus {
+    let mut entry = node.stored.cloned().unwrap_or_else(|| NodeStatus {
+        node_name: node.name().into(),
+        ..NodeStatus::default()
+    });
+    node.record.write_to(&mut entry);
+    entry.node_uid = Some(node.view.node.uid.clone());
+    entry.not_ready = !node.view.is_ready();
+    entry.next_retry_time = node.retry_time().map(|time| time.trunc_subsecs(3));
+    entry.waiting_for =
+        match admission {
+            Admission::Blocked(
+                Blocker::RevisionFailed { .. } | Blocker::BudgetExhausted { .. },
+            ) if is_brief => Some(Blocker::NoSlot.to_string()),
+            _ => waiting_for(node, admission),
+        };
+    entry
+}
+
+/// Drops what no decision needs. The most recent failures keep it, and so do the nodes that have not
+/// failed, unless the set is large.
 fn shorten(entries: &mut [NodeStatus]) {
     let is_large = entries.len() > Status::LARGE;
-    let (mut failed, mut others): (Vec<_>, Vec<_>) = entries.iter_mut().partition(|entry| entry.failed().is_some());
+    let (mut failed, mut others): (Vec<_>, Vec<_>) = entries
+        .iter_mut()
+        .partition(|entry| entry.failed().is_some());
     failed.sort_by_key(|entry| Reverse(entry.last_failed_time));
     for entry in failed.into_iter().skip(DETAILED_NODES) {
-        (entry.next_retry_time, entry.waiting_for) = (None, None);
+        entry.next_retry_time = None;
+        entry.waiting_for = None;
         entry.last_failed_revision_errors.clear();
     }
     if is_large {
         others.sort_by_key(|entry| (entry.target().is_none(), entry.waiting_for.is_none()));
-        others.into_iter().skip(DETAILED_NODES).for_each(|entry| entry.waiting_for = None);
+        for entry in others.into_iter().skip(DETAILED_NODES) {
+            entry.waiting_for = None;
+        }
     }
 }

@@ -1,50 +1,103 @@
 //! Waking the kubelet.
 //!
-//! A replaced static pod waits for the old one to stop, and the kubelet looks again only after 10 to
-//! 15 s. Any change of the stale mirror pod makes it look at once. Nothing shows when the old pod has
-//! stopped, so touches repeat, ever less often, until the mirror pod is replaced.
+//! A replaced static pod waits for the old one to stop, and the kubelet checks that only every 10 to
+//! 15 s. Any change of the old mirror pod makes it check at once. Nothing shows when the old pod has
+//! stopped, so the mirror pod is annotated again and again, ever less often, until it is replaced.
 
 use std::time::Duration;
 
-use installer_api::order::InstallId;
-
-use super::member::Member;
-use super::{Action, Pass, Phase, Pod};
+use super::context::Context;
+use super::phase::{NodePhase, NodeRollout};
+use super::timer::{Schedule, Timer};
+use super::{Action, PodPhase};
 
 /// No installer has written, and no pod has stopped, sooner than this after the installer's creation.
-const HEAD_START: Duration = Duration::from_millis(700);
-/// The kubelet reports a running installer a second late. One that is Pending for longer has not started.
-const WHILE_PENDING: Duration = Duration::from_secs(3);
-/// By then the kubelet has looked by itself.
+const FIRST_DELAY: Duration = Duration::from_millis(700);
+/// The kubelet reports a running installer a second late, so one that shows as Pending may have written.
+/// After this long it has not even started.
+const WHILE_UNFINISHED: Duration = Duration::from_secs(3);
+/// This long after the old pod has stopped, the kubelet has checked by itself.
 const KUBELET_RETRY: Duration = Duration::from_secs(15);
-/// A kubelet with many installers to start has mostly not got to this one, and touches would only slow it.
-const PER_QUEUED: Duration = Duration::from_millis(50);
-const SHORTEST: Duration = Duration::from_millis(200);
-const LONGEST: Duration = Duration::from_secs(2);
+/// The interval for each installer that the kubelet has yet to start. Annotations would only slow it down.
+const PER_QUEUED_INSTALLER: Duration = Duration::from_millis(50);
+const MIN_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_INTERVAL: Duration = Duration::from_secs(2);
 
-impl Pass<'_> {
-    pub(super) fn wake_kubelet(&mut self, member: &Member, id: &InstallId, installer: Phase) {
-        let attempt = (member.name, &id.revision_uid, id.attempt);
-        let is_past_head_start =
-            self.clock.has_lasted(("head start", attempt), HEAD_START) || installer == Phase::Succeeded;
-        let elapsed = self.clock.elapsed(("waking", attempt, installer as u8));
-        let window = match installer {
-            Phase::Pending | Phase::Running => WHILE_PENDING,
-            Phase::Succeeded | Phase::Failed => self.grace + KUBELET_RETRY,
+/// Returns the annotations that are due on `node`, and schedules the next ones.
+pub fn schedule_wakes(
+    node: &NodeRollout,
+    context: &Context,
+    schedule: &mut Schedule,
+) -> Vec<Action> {
+    let (id, installer, window) = match &node.phase {
+        NodePhase::Installing { installer, id, .. } => (id, installer.phase, WHILE_UNFINISHED),
+        NodePhase::Starting {
+            id,
+            old_grace_period,
+            ..
+        } => (id, PodPhase::Succeeded, *old_grace_period + KUBELET_RETRY),
+        _ => return Vec::new(),
+    };
+    let clock = context.clock;
+    let window = clock.deadline(
+        Timer::WakeWindow {
+            node: node.name().into(),
+            install: id.clone(),
+            installer,
+        },
+        window,
+    );
+    schedule.keep_running(&window);
+    let mut is_too_early = false;
+    if installer != PodPhase::Succeeded {
+        let delay = clock.deadline(
+            Timer::WakeDelay {
+                node: node.name().into(),
+                install: id.clone(),
+            },
+            FIRST_DELAY,
+        );
+        is_too_early = !delay.has_passed();
+        schedule.add(&delay);
+    }
+    if window.has_passed() {
+        return Vec::new();
+    }
+
+    let mut queue_time = Duration::ZERO;
+    if installer == PodPhase::Pending {
+        let queued = node
+            .view
+            .all_pods
+            .iter()
+            .filter(|pod| !pod.is_mirror && pod.phase == PodPhase::Pending);
+        queue_time = queued.map(|_| PER_QUEUED_INSTALLER).sum();
+    }
+    let interval_after = |annotated_at: Duration| {
+        (annotated_at / 7)
+            .max(queue_time)
+            .clamp(MIN_INTERVAL, MAX_INTERVAL)
+    };
+
+    let mut actions = Vec::new();
+    let monitor = node.view.monitor.filter(|_| context.installs_monitor());
+    for mirror in [node.view.mirror, monitor].into_iter().flatten() {
+        if mirror.install.as_ref() == Some(id) || mirror.deleting {
+            continue;
+        }
+        let timer = Timer::WakeInterval {
+            mirror_uid: mirror.uid.clone(),
         };
-        let is_queued = |pod: &&Pod| installer == Phase::Pending && !pod.is_mirror && pod.phase == Phase::Pending;
-        let queue: Duration = self.pods_on(member.name).iter().filter(is_queued).map(|_| PER_QUEUED).sum();
-        let pause_after = |touched_at: Duration| (touched_at / 7).max(queue).clamp(SHORTEST, LONGEST);
-        let monitor = member.monitor.filter(|_| self.latest.is_some_and(|latest| self.runs_monitor(latest)));
-        let stale = [member.mirror, monitor].into_iter().flatten().filter(|mirror| mirror.install.as_ref() != Some(id));
-        for mirror in stale.filter(|mirror| elapsed < window && !mirror.deleting) {
-            let touch = ("touch", &mirror.uid);
-            let pause = pause_after(elapsed.saturating_sub(self.clock.elapsed(touch)));
-            if is_past_head_start && self.clock.has_lasted(touch, pause) {
-                self.actions.push(Action::Wake(mirror.name.clone()));
-                self.clock.restart(touch);
-                self.clock.wake_in(pause_after(elapsed));
-            }
+        let annotated_at = window.elapsed.saturating_sub(clock.elapsed(&timer));
+        let interval = clock.deadline(timer, interval_after(annotated_at));
+        if is_too_early {
+            schedule.keep_running(&interval);
+        } else if interval.has_passed() {
+            actions.push(Action::Wake(mirror.name.clone()));
+            schedule.restart(interval, interval_after(window.elapsed));
+        } else {
+            schedule.add(&interval);
         }
     }
+    actions
 }

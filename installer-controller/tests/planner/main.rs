@@ -1,8 +1,9 @@
-//! The planner that ships, on a virtual clock: single rules, and a seeded simulation of bad days.
+//! Single rules of the planner, each on a cluster that the test moves by hand.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
-mod controller;
-mod node;
-mod rules;
-mod simulation;
-mod world;
+mod cluster;
+mod failures;
+mod gates;
+mod revisions;
+mod rollout;
+mod timers;

@@ -24,7 +24,14 @@ impl Samples {
     /// How far the mean is likely to be off.
     pub fn standard_error(&self) -> f64 {
         let (mean, count) = (self.mean(), self.0.len() as f64);
-        (self.0.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0) / count).sqrt()
+        (self
+            .0
+            .iter()
+            .map(|value| (value - mean).powi(2))
+            .sum::<f64>()
+            / (count - 1.0)
+            / count)
+            .sqrt()
     }
 }
 
@@ -44,7 +51,13 @@ impl std::fmt::Display for Samples {
             None => formatter.write_str("-"),
             Some((least, most)) if least == most => formatter.write_str(&rounded(least)),
             Some((least, most)) => {
-                write!(formatter, "{} ({} to {})", rounded(self.median()), rounded(least), rounded(most))
+                write!(
+                    formatter,
+                    "{} ({} to {})",
+                    rounded(self.median()),
+                    rounded(least),
+                    rounded(most)
+                )
             }
         }
     }
@@ -70,7 +83,10 @@ pub fn row(name: &str, ours: &[&Samples], peer: Option<&Samples>) {
                 .filter(|ratio| ratio.is_finite())
                 .map_or("-".into(), |ratio| format!("{ratio:.1}"))
         };
-        cells.extend([peer.to_string(), ours.iter().map(ratio).collect::<Vec<_>>().join(", ")]);
+        cells.extend([
+            peer.to_string(),
+            ours.iter().map(ratio).collect::<Vec<_>>().join(", "),
+        ]);
     }
     println!("|{name}|{}|", cells.join("|"));
 }
@@ -85,29 +101,51 @@ pub fn milliseconds(work: impl FnOnce()) -> f64 {
 pub fn memory(process: u32, field: &str) -> Option<f64> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     Some(
-        status.lines().find_map(|line| line.strip_prefix(field))?.split_whitespace().nth(1)?.parse::<f64>().ok()?
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(field))?
+            .split_whitespace()
+            .nth(1)?
+            .parse::<f64>()
+            .ok()?
             / 1024.0,
     )
 }
 
 /// The time that a process's threads have run.
 pub fn cpu_milliseconds(process: u32) -> f64 {
-    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten();
-    let schedules = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
-    schedules.map(|schedule| schedule.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6).sum()
+    let threads = std::fs::read_dir(format!("/proc/{process}/task"))
+        .unwrap()
+        .flatten();
+    let schedules =
+        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
+    schedules
+        .map(|schedule| schedule.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6)
+        .sum()
 }
 
 /// The user and system time of this process's children that have ended. On simulated nodes, installers are such.
 pub fn children_cpu_milliseconds() -> f64 {
     let stat = std::fs::read_to_string("/proc/self/stat").unwrap();
     let after_name = stat.rsplit_once(')').unwrap().1.split_whitespace();
-    after_name.skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap() * 10.0).sum()
+    after_name
+        .skip(13)
+        .take(2)
+        .map(|ticks| ticks.parse::<f64>().unwrap() * 10.0)
+        .sum()
 }
 
-/// Runs a program, and gives its time in milliseconds and its peak memory, which is read every millisecond.
+/// Runs a binary, and gives its time in milliseconds and its peak memory, which is read every millisecond.
 pub fn measure(command: &mut Command) -> (f64, f64) {
     let began = Instant::now();
-    let (mut child, mut peak) = (command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), 0.0);
+    let (mut child, mut peak) = (
+        command
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap(),
+        0.0,
+    );
     let status = loop {
         peak = memory(child.id(), "VmHWM").unwrap_or(peak);
         match child.try_wait().unwrap() {

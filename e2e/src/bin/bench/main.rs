@@ -17,7 +17,7 @@ use e2e::cluster::Cluster;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 enum Part {
-    /// The node's program alone
+    /// The node's binary alone
     Node,
     /// Rollouts over three nodes
     Rollout,
@@ -34,7 +34,7 @@ enum Part {
 struct Args {
     #[arg(value_enum, default_values = ["node", "rollout"])]
     parts: Vec<Part>,
-    /// A program built on library-go, to be measured in the same run
+    /// A binary built on library-go, to be measured in the same run
     #[arg(long, value_name = "FILE")]
     library_go: Option<PathBuf>,
     /// Rollouts of ours to time; library-go gets at most three
@@ -49,9 +49,11 @@ impl Args {
     /// Why these arguments cannot be measured on this kind of node.
     fn conflict(&self, is_real: bool) -> Option<&'static str> {
         let has = |part| self.parts.contains(&part);
-        let is_usable =
-            |program: &PathBuf| program.is_absolute() && program.is_file() && program.ends_with("library-go");
-        let needs_kubelets = has(Part::Unwoken) || (has(Part::Rollout) && self.library_go.is_some());
+        let is_usable = |binary: &PathBuf| {
+            binary.is_absolute() && binary.is_file() && binary.ends_with("library-go")
+        };
+        let needs_kubelets =
+            has(Part::Unwoken) || (has(Part::Rollout) && self.library_go.is_some());
         if !self.library_go.as_ref().is_none_or(is_usable) {
             Some("--library-go must be the full path of a file that exists and is named library-go")
         } else if has(Part::Scale) && has(Part::Rollout) {
@@ -59,7 +61,9 @@ impl Args {
         } else if is_real && (has(Part::Scale) || has(Part::History)) {
             Some("scale and history need E2E_NODES=simulated")
         } else if !is_real && needs_kubelets {
-            Some("unwoken and library-go's rollouts need real kubelets; run as root, without E2E_NODES=simulated")
+            Some(
+                "unwoken and library-go's rollouts need real kubelets; run as root, without E2E_NODES=simulated",
+            )
         } else {
             None
         }
@@ -69,14 +73,31 @@ impl Args {
 fn main() {
     let args = Args::parse();
     if let Some(problem) = args.conflict(e2e::sandbox::has_real_nodes()) {
-        Args::command().error(clap::error::ErrorKind::ArgumentConflict, problem).exit();
+        Args::command()
+            .error(clap::error::ErrorKind::ArgumentConflict, problem)
+            .exit();
     }
-    let Args { mut parts, library_go, rounds, nodes } = args;
-    let (is_scale, library_go) = (parts.contains(&Part::Scale), library_go.map(|path| &*path.leak()));
+    let Args {
+        mut parts,
+        library_go,
+        rounds,
+        nodes,
+    } = args;
+    let (is_scale, library_go) = (
+        parts.contains(&Part::Scale),
+        library_go.map(|path| &*path.leak()),
+    );
     let cluster = Cluster::start(if is_scale { nodes.into() } else { 3 });
     let cores = std::thread::available_parallelism().unwrap();
-    let build = if cfg!(debug_assertions) { "debug" } else { "release" };
-    println!("{}; {cores} cores; {build} build. Medians, with the least and the most.", cluster.describe());
+    let build = if cfg!(debug_assertions) {
+        "debug"
+    } else {
+        "release"
+    };
+    println!(
+        "{}; {cores} cores; {build} build. Medians, with the least and the most.",
+        cluster.describe()
+    );
     parts.sort();
     for part in parts {
         match part {

@@ -1,16 +1,13 @@
-//! The controller program. It uses the library through its public API alone.
+//! The controller binary. It uses the library through its public API alone.
 
 mod deploy;
-mod injection;
-mod openshift;
-mod sets;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
 use installer_api::manifest::to_yaml;
-use installer_controller::{Logging, Options};
+use installer_controller::{Logging, Options, openshift, set};
 use serde_json::Value;
 
 /// Rolls numbered revisions of static pods over nodes
@@ -40,22 +37,27 @@ async fn main() -> ExitCode {
     let Cli { command, logging } = Cli::parse();
     logging.start();
     let outcome = match command {
-        Command::Run(options) => sets::controller(*options).run().await.map_err(Into::into),
-        Command::Openshift(args) => args.run().await,
-        Command::Crd => print(&[installer_api::set::crd()]),
+        Command::Run(options) => set::controller(*options).run().await.map_err(Into::into),
+        Command::Openshift(args) => args.run().await.map_err(Into::into),
+        Command::Crd => print(&[installer_api::resource::crd()]),
         Command::Manifests(args) => print(&args.objects()),
     };
-    outcome.map_or_else(
-        |error| {
-            tracing::error!("{error}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    if let Err(error) = outcome {
+        tracing::error!("{error}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
 }
 
 fn print(objects: &[Value]) -> Result<(), Box<dyn std::error::Error>> {
-    match std::io::stdout().write_all(objects.iter().map(to_yaml).collect::<Vec<_>>().join("---\n").as_bytes()) {
+    match std::io::stdout().write_all(
+        objects
+            .iter()
+            .map(to_yaml)
+            .collect::<Vec<_>>()
+            .join("---\n")
+            .as_bytes(),
+    ) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

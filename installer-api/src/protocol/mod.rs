@@ -1,0 +1,28 @@
+//! What the controller, the installer and the plugin agree on: names, the layout of a revision, the
+//! installer's flags and request, and its report.
+
+pub mod annotation;
+mod args;
+mod flags;
+mod layout;
+pub mod names;
+mod node_container;
+mod report;
+mod request;
+mod revision;
+mod seal;
+mod wanted;
+
+pub use self::args::{CertLists, InputLists, InstallArgs, UninstallArgs};
+pub use self::flags::{go_duration, non_empty_path, optional_path, to_flags};
+pub use self::layout::{Layout, LayoutRules};
+pub use self::names::Names;
+pub use self::node_container::{HostMount, node_container};
+pub use self::report::Report;
+pub use self::request::{
+    InstallId, InstallMode, InstallRequest, MonitorRequest, Peers, REQUEST_VARIABLE, RequestError,
+};
+pub use self::revision::{
+    InputChange, Lookup, ReadObject, RevisionMarker, Snapshot, SnapshotError,
+};
+pub use self::wanted::{Attempt, NotWanted};

@@ -1,0 +1,55 @@
+//! The ways in which an attempt on a node can fail.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Why an attempt on a node failed. These are the values of `lastFailedReason`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reason {
+    /// The installer failed.
+    InstallerFailed,
+    /// The installer missed its deadline.
+    InstallerTimedOut,
+    /// A manifest of the revision cannot be run.
+    InvalidManifest,
+    /// Someone else changed the live manifest.
+    ManifestChanged,
+    /// The live manifest is another set's, or another file names the same pod.
+    ManifestConflict,
+    /// A first install found a manifest, so the node has to wait for a slot.
+    ManifestExists,
+    /// The install was no longer wanted, or gave way to another node that is down.
+    Withdrawn,
+    /// The new pod failed or missed its deadline, and the node is to fall back.
+    OperandFailed,
+    /// The node has gone back to its last good revision.
+    OperandFailedFallback,
+    /// The attempt to go back failed, and will be repeated.
+    FallbackFailed,
+    /// The new pod failed, and is left as it is.
+    Halted,
+    /// The pod of a node that was done is gone, or is not the one that was installed.
+    OperandMissing,
+}
+
+impl Reason {
+    /// Whether the revision's own pod was at fault, rather than its installer.
+    pub fn is_pod_failure(self) -> bool {
+        matches!(
+            self,
+            Self::OperandFailed | Self::OperandFailedFallback | Self::FallbackFailed | Self::Halted
+        )
+    }
+
+    /// The reason with this name.
+    pub fn parse(name: &str) -> Option<Self> {
+        serde_json::from_value(name.into()).ok()
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, formatter)
+    }
+}

@@ -1,0 +1,8 @@
+//! The kubectl plugin.
+
+use clap::Parser;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> std::process::ExitCode {
+    installer_cli::plugin::Cli::parse().run().await
+}

@@ -1,0 +1,187 @@
+//! `diff`: what differs between two revisions.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use console::style;
+use installer_api::Revision;
+use installer_api::manifest::{Content, InputKind, documents, to_yaml};
+use installer_api::protocol::names::POD_KEY;
+use serde::Serialize;
+use serde_json::json;
+use similar::TextDiff;
+
+use super::history::{find, previous};
+use super::output::{escape_controls, print};
+use super::resource::{Name, Resource, StoredRevision};
+use super::{Connection, Format, Result};
+
+/// After this long, the diff of one file is no longer the shortest one.
+const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A set, or one of OpenShift's resources such as etcd/cluster
+    name: Name,
+    /// The older revision [default: the one that `undo` would go back to]
+    a: Option<Revision>,
+    /// The newer revision [default: the latest]
+    b: Option<Revision>,
+    /// Print data instead of a unified diff
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+#[derive(Serialize)]
+struct FileDiff {
+    file: String,
+    /// `added`, `changed` or `removed`.
+    change: &'static str,
+    /// `None` for a Secret, and for a file that is not text.
+    diff: Option<String>,
+}
+
+impl Args {
+    pub async fn run(self, connection: &Connection) -> Result<()> {
+        let api = connection.connect().await?;
+        let resource = Resource::get(&api, connection, &self.name).await?;
+        let revisions = resource
+            .revisions(&api, &[InputKind::ConfigMap, InputKind::Secret])
+            .await?;
+        let new = match self.b {
+            Some(number) => number,
+            None => resource.latest()?,
+        };
+        let old = match self.a {
+            Some(number) => number,
+            None => previous(&resource, &revisions, new)?,
+        };
+        let diffs = compare(
+            &resource,
+            (old, find(&resource, &revisions, old)?),
+            (new, find(&resource, &revisions, new)?),
+        );
+        if let Some(format) = self.output {
+            return format.print(&json!(diffs));
+        }
+        let mut text = String::new();
+        for FileDiff { file, change, diff } in diffs {
+            text += &match diff {
+                Some(diff) => colorize(&diff),
+                None => escape_controls(&format!("{file}: {change}\n")),
+            };
+        }
+        print(&text)
+    }
+}
+
+fn compare(
+    resource: &Resource,
+    (old_number, old): (Revision, &StoredRevision),
+    (new_number, new): (Revision, &StoredRevision),
+) -> Vec<FileDiff> {
+    let mut diffs = Vec::new();
+    for object @ (kind, name) in old
+        .copies
+        .keys()
+        .chain(new.copies.keys())
+        .collect::<BTreeSet<_>>()
+    {
+        let old_files = old
+            .copies
+            .get(object)
+            .map(Content::files)
+            .unwrap_or_default();
+        let new_files = new
+            .copies
+            .get(object)
+            .map(Content::files)
+            .unwrap_or_default();
+        let is_template = resource.is_template(*kind, name);
+        for key in old_files
+            .keys()
+            .chain(new_files.keys())
+            .collect::<BTreeSet<_>>()
+        {
+            let (before, after) = (old_files.get(key), new_files.get(key));
+            let change = match (before, after) {
+                _ if before == after => continue,
+                (None, _) => "added",
+                (_, None) => "removed",
+                _ => "changed",
+            };
+            let file = if is_template {
+                (*key).to_owned()
+            } else {
+                format!("{}/{key}", kind.describe(name))
+            };
+            let as_text = |bytes: Option<&&[u8]>| {
+                as_text(
+                    bytes.copied().unwrap_or_default(),
+                    is_template && *key == POD_KEY,
+                )
+            };
+            let mut diff = None;
+            if *kind == InputKind::ConfigMap
+                && let (Some(before), Some(after)) = (as_text(before), as_text(after))
+                && before != after
+            {
+                let lines = TextDiff::configure()
+                    .timeout(DIFF_TIMEOUT)
+                    .diff_lines(&before, &after);
+                diff = Some(
+                    lines
+                        .unified_diff()
+                        .header(
+                            &format!("{old_number}/{file}"),
+                            &format!("{new_number}/{file}"),
+                        )
+                        .to_string(),
+                );
+            }
+            diffs.push(FileDiff { file, change, diff });
+        }
+    }
+    diffs
+}
+
+/// A file as text, unless it is binary. A set's pod is stored as JSON, and reads better as YAML.
+fn as_text(bytes: &[u8], is_pod: bool) -> Option<String> {
+    if is_pod {
+        return Some(documents(bytes).ok()?.iter().map(to_yaml).collect());
+    }
+    String::from_utf8(bytes.into()).ok()
+}
+
+fn colorize(diff: &str) -> String {
+    let line = |line: &str| match line.chars().next() {
+        Some('+') => format!("{}\n", style(line).green()),
+        Some('-') => format!("{}\n", style(line).red()),
+        _ => format!("{line}\n"),
+    };
+    escape_controls(diff).lines().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plugin::test_resource::{revision, set};
+
+    #[test]
+    fn a_secret_shows_only_which_keys_changed() {
+        let with = |text| {
+            revision(&[
+                (InputKind::Secret, "login", "password", text),
+                (InputKind::ConfigMap, "config", "a", text),
+            ])
+        };
+        let diffs = compare(&set(json!({})), (1, &with("old\n")), (2, &with("new\n")));
+        let config =
+            "--- 1/configmap/config/a\n+++ 2/configmap/config/a\n@@ -1 +1 @@\n-old\n+new\n";
+        let expected = json!([
+            {"file": "secret/login/password", "change": "changed", "diff": null},
+            {"file": "configmap/config/a", "change": "changed", "diff": config},
+        ]);
+        assert_eq!(json!(diffs), expected);
+    }
+}

@@ -1,0 +1,68 @@
+//! The changes that a plan can ask for.
+
+use std::time::Duration;
+
+use installer_api::Revision;
+use installer_api::protocol::{InstallId, InstallMode, Peers};
+
+use super::{NewRevision, Pod};
+
+/// One change in the API.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// Create a revision.
+    CreateRevision(NewRevision),
+    /// Create an installer pod.
+    Install(Install),
+    /// Create a pod that removes the static pod from this node.
+    Uninstall(String),
+    /// Delete a pod.
+    DeletePod {
+        /// Its name.
+        name: String,
+        /// Its UID, so that a newer pod of the same name is not deleted.
+        uid: String,
+    },
+    /// Delete a revision's status ConfigMap, and with it everything that it owns.
+    DeleteRevision(Revision),
+    /// Annotate the outdated mirror pod of this name, so that its kubelet starts the new pod now.
+    Wake(String),
+}
+
+impl Action {
+    /// The action that deletes `pod`, unless it is already being deleted.
+    pub(super) fn delete(pod: &Pod) -> Option<Self> {
+        if pod.deleting {
+            return None;
+        }
+        Some(Self::DeletePod {
+            name: pod.name.clone(),
+            uid: pod.uid.clone(),
+        })
+    }
+}
+
+/// One attempt on one node.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Install {
+    /// The node.
+    pub node: String,
+    /// The revision.
+    pub revision: Revision,
+    /// The attempt's ID.
+    pub id: InstallId,
+    /// What the installer is to do.
+    pub mode: InstallMode,
+    /// The node's current revision.
+    pub current: Option<Revision>,
+    /// The revisions that stay on the node's disk. `None` keeps them all.
+    pub keep: Option<Vec<Revision>>,
+    /// The images to pull first, each with its pull policy.
+    pub pull: Vec<(String, String)>,
+    /// The other nodes' pods, which must answer before the manifest changes.
+    pub peers: Option<Peers>,
+    /// Whether a startup monitor is to watch the new pod.
+    pub monitor: bool,
+    /// How long the pod that is being replaced may take to stop.
+    pub old_grace_period: Duration,
+}

@@ -1,0 +1,110 @@
+//! What every step of a plan reads.
+
+use std::time::Duration;
+
+use installer_api::Revision;
+use installer_api::protocol::{InstallId, Layout};
+use installer_api::text::one_line;
+
+use super::timer::Clock;
+use super::{Latest, Next, Now, Observed, Pod, PodPhase, Policy, Timers};
+
+pub struct Context<'a> {
+    pub observed: Observed<'a>,
+    pub policy: &'a Policy,
+    pub layout: Layout,
+    pub latest: Option<&'a Latest>,
+    /// How long a pod must be Ready before it counts as available.
+    pub min_ready: Duration,
+    pub clock: Clock<'a>,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(observed: Observed<'a>, timers: &'a Timers, now: Now) -> Self {
+        let latest = observed.revisions.latest.as_ref();
+        Self {
+            observed,
+            policy: &observed.desired.policy,
+            layout: observed.desired.layout(),
+            latest,
+            min_ready: latest.map_or(Duration::ZERO, |latest| {
+                observed.desired.min_ready(&latest.pod)
+            }),
+            clock: Clock { now, timers },
+        }
+    }
+
+    pub fn latest_number(&self) -> Option<Revision> {
+        self.latest.map(|latest| latest.number)
+    }
+
+    /// Whether the latest revision is about to be replaced, or the spec that would replace it is invalid.
+    pub fn is_latest_outdated(&self) -> bool {
+        matches!(
+            self.observed.revisions.next,
+            Next::Create(_) | Next::Refused(_)
+        )
+    }
+
+    /// Whether a node that leaves has its pod removed.
+    pub fn removes_pods(&self) -> bool {
+        self.policy.uninstall && self.layout.rules.is_owned_by_resource
+    }
+
+    /// The ID of an attempt, unless its revision has been deleted.
+    pub fn install_id(&self, revision: Revision, attempt: u32) -> Option<InstallId> {
+        let revision_uid = self.observed.revisions.uids.get(&revision)?.clone();
+        Some(InstallId {
+            revision_uid,
+            attempt,
+        })
+    }
+
+    /// Whether `install` was of a revision that still exists.
+    pub fn is_known_revision(&self, install: &InstallId) -> bool {
+        self.observed
+            .revisions
+            .uids
+            .values()
+            .any(|uid| *uid == install.revision_uid)
+    }
+
+    /// Whether `mirror` runs `revision`, from any attempt.
+    pub fn runs_revision(&self, mirror: &Pod, revision: Revision) -> bool {
+        if mirror.fallback.is_some() || mirror.phase == PodPhase::Failed {
+            return false;
+        }
+        match &mirror.install {
+            Some(install) => {
+                Some(&install.revision_uid) == self.observed.revisions.uids.get(&revision)
+            }
+            None => {
+                self.layout.rules.accepts_library_go_manifests && mirror.revision == Some(revision)
+            }
+        }
+    }
+
+    /// Whether an install of the latest revision also starts our startup monitor.
+    pub fn installs_monitor(&self) -> bool {
+        self.latest.is_some_and(|latest| {
+            !latest.ships_monitor && self.observed.desired.wants_monitor(&latest.pod)
+        })
+    }
+
+    /// A container's output as one line, without the values of the revision's Secrets.
+    pub fn redact(&self, output: &str) -> String {
+        const SHORTEST_SECRET: usize = 4;
+        let mut output = output.to_owned();
+        let secrets = self.latest.iter().flat_map(|latest| &latest.secrets);
+        for value in secrets.flat_map(|secret| secret.binary.values()) {
+            let plain = String::from_utf8_lossy(&value.0);
+            let base64 = serde_json::json!(value);
+            for part in plain.lines().map(str::trim).chain(base64.as_str()) {
+                if part.len() >= SHORTEST_SECRET {
+                    output = output.replace(part, "[secret]");
+                }
+            }
+        }
+        one_line(&output, 800)
+    }
+}

@@ -1,0 +1,138 @@
+//! The first step of a plan: what has become of each node's attempt.
+
+use installer_api::resource::Reason;
+
+use super::PodPhase;
+use super::attempt::{Attempt, pending};
+use super::context::Context;
+use super::node_view::NodeView;
+use super::phase::{Disruption, Failure, NodePhase};
+use super::record::NodeRecord;
+use super::timer::Timer;
+use super::transition::{Observation, Transition};
+
+/// Finds the phase of a selected node.
+pub fn observe<'a>(node: &NodeView<'a>, record: &NodeRecord, context: &Context) -> Observation<'a> {
+    if !context.policy.managed {
+        return NodePhase::Idle.into();
+    }
+    let Some(target) = record.target else {
+        return without_target(node, record, context).into();
+    };
+    if let Some(latest) = context.latest_number()
+        && target < latest
+        && !context.policy.paused
+        && !context.is_latest_outdated()
+    {
+        return Transition::Target(latest).into();
+    }
+    if is_skipped(node, context) {
+        let failure = Failure::new(
+            Reason::Withdrawn,
+            "the node was skipped while it was unreachable",
+        );
+        return Transition::Released(Some((target, failure))).into();
+    }
+    match context.install_id(target, record.attempt_at(target)) {
+        Some(id) => Attempt {
+            node,
+            record,
+            context,
+            target,
+            id,
+        }
+        .observe(),
+        None => NodePhase::RevisionMissing(target).into(),
+    }
+}
+
+/// Finds the phase of a node that is no longer selected.
+pub fn observe_leaving<'a>(
+    node: &NodeView<'a>,
+    record: &NodeRecord,
+    context: &Context,
+) -> Observation<'a> {
+    if let Some(target) = record.target {
+        let failure = Failure::new(Reason::Withdrawn, "the node is no longer selected");
+        return Transition::Released(Some((target, failure))).into();
+    }
+    if !context.removes_pods() {
+        return NodePhase::Orphaning.into();
+    }
+    if let Some(uninstaller) = node.uninstaller {
+        let mut retry = None;
+        if uninstaller.phase == PodPhase::Failed {
+            let timer = Timer::UninstallerFailed {
+                pod_uid: uninstaller.uid.clone(),
+            };
+            retry = Some(
+                context
+                    .clock
+                    .deadline(timer, context.policy.backoff.delay(1)),
+            );
+        }
+        return NodePhase::Uninstalling { uninstaller, retry }.into();
+    }
+    if node
+        .installers
+        .iter()
+        .any(|installer| !installer.pod.is_finished())
+    {
+        return NodePhase::AwaitingStaleInstaller { pod_missing: None }.into();
+    }
+    NodePhase::Pending {
+        disruption: Disruption::Removal,
+        retry_time: None,
+    }
+    .into()
+}
+
+pub fn is_skipped(node: &NodeView, context: &Context) -> bool {
+    !node.is_reachable()
+        && context
+            .policy
+            .skip_unreachable
+            .iter()
+            .any(|name| name == node.name)
+}
+
+fn without_target<'a>(node: &NodeView, record: &NodeRecord, context: &Context) -> NodePhase<'a> {
+    if is_skipped(node, context) {
+        return NodePhase::Skipped;
+    }
+    let Some(latest) = context.latest_number() else {
+        return NodePhase::Idle;
+    };
+    if record.current < Some(latest) {
+        return pending(Disruption::Install, latest, record, context);
+    }
+    if !node.is_reachable()
+        || node
+            .mirror
+            .is_some_and(|mirror| context.runs_revision(mirror, latest))
+    {
+        return NodePhase::Idle;
+    }
+
+    // The node was up to date. A wiped disk, a restore by hand or an etcd restore leads here.
+    let timer = Timer::PodMissing {
+        node: node.name.into(),
+    };
+    let deadline = context
+        .clock
+        .deadline(timer, node.grace_period() + context.policy.deadline);
+    if !deadline.has_passed() {
+        return NodePhase::PodMissing { deadline };
+    }
+    let loss = match node.mirror.and_then(|mirror| mirror.fallback.as_ref()) {
+        Some(fallback) => Failure::new(Reason::OperandFailedFallback, &fallback.message),
+        None => Failure::new(
+            Reason::OperandMissing,
+            "its pod is gone, or is not the one that was installed",
+        ),
+    };
+    NodePhase::Pending {
+        disruption: Disruption::Reinstall { loss, deadline },
+        retry_time: None,
+    }
+}

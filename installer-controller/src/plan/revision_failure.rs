@@ -1,0 +1,72 @@
+//! Whether the latest revision has failed.
+//!
+//! A node's record says that the revision's pod failed there, but that record goes when the node is
+//! deleted or rebuilt. So the failure is also stored for the revision itself.
+
+use installer_api::resource::{RevisionPhase, RevisionStatus};
+use installer_api::{Revision, Time};
+
+use super::context::Context;
+use super::phase::NodeRollout;
+
+pub struct RevisionFailure {
+    pub revision: Revision,
+    /// A node on which its pod failed.
+    pub node: String,
+    pub time: Time,
+    /// Every node on which it failed is due for another attempt.
+    pub is_retry_due: bool,
+    /// No selected node's record shows the failure any more.
+    pub is_node_gone: bool,
+}
+
+impl RevisionFailure {
+    pub fn of_latest(nodes: &[NodeRollout], context: &Context) -> Option<Self> {
+        let revision = context.latest_number()?;
+        let stored = context.observed.status.revision_failure(revision);
+        let selected = || nodes.iter().filter(|node| node.is_selected);
+        let failed: Vec<&NodeRollout> = selected()
+            .filter(|node| node.has_pod_failure(revision))
+            .collect();
+        if let Some(first) = failed.first() {
+            let is_due = |node: &&NodeRollout| {
+                node.is_skipped() || (node.is_queued() && node.retry_time().is_none())
+            };
+            let time = first.record.failed.as_ref().and_then(|failed| failed.time);
+            return Some(Self {
+                revision,
+                node: first.name().into(),
+                time: time
+                    .or(stored.map(|entry| entry.since))
+                    .unwrap_or(context.clock.now.wall),
+                is_retry_due: failed.iter().all(is_due),
+                is_node_gone: false,
+            });
+        }
+
+        let stored = stored?;
+        let node = stored.node_name.clone().unwrap_or_default();
+        let has_since_succeeded = selected().any(|other| {
+            other.name() == node && !other.holds_slot() && other.record.current == Some(revision)
+        });
+        if has_since_succeeded || context.policy.is_retry_requested(Some(stored.since)) {
+            return None;
+        }
+        Some(Self {
+            revision,
+            node,
+            time: stored.since,
+            is_retry_due: false,
+            is_node_gone: true,
+        })
+    }
+
+    pub fn to_status(&self) -> RevisionStatus {
+        RevisionStatus {
+            revision: self.revision,
+            phase: RevisionPhase::Failed,
+            since: self.time,
+            node_name: Some(self.node.clone()),
+        }
+    }
+}

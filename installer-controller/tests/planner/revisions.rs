@@ -1,0 +1,245 @@
+//! When `assess` asks for a revision.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use installer_api::Revision;
+use installer_api::manifest::Content;
+use installer_api::protocol::{Lookup, RevisionMarker};
+use installer_controller::plan::{Certs, DegradedCause, Next, Revisions, assess};
+use installer_controller::{Desired, Input, Source};
+use serde_json::{Value, json};
+
+/// ConfigMaps and Secrets by name, and the revisions among them.
+struct Store {
+    desired: Desired,
+    objects: BTreeMap<String, Lookup>,
+    markers: BTreeMap<Revision, RevisionMarker>,
+}
+
+fn object(key: &str, text: &str) -> Lookup {
+    Lookup::Found(Arc::new(Content {
+        text: [(key.into(), text.into())].into(),
+        ..Content::default()
+    }))
+}
+
+fn template(image: &str) -> Source {
+    let volumes = json!([
+        {"name": "config", "configMap": {"name": "config"}},
+        {"name": "key", "secret": {"secretName": "key", "optional": true}},
+    ]);
+    let spec = json!({"containers": [{"name": "web", "image": image}], "volumes": volumes});
+    Source::Template {
+        template: [("spec".to_owned(), spec)].into_iter().collect(),
+        manifest_name: None,
+    }
+}
+
+impl Store {
+    /// A set whose revision 1 holds what it wants.
+    fn new() -> Self {
+        let desired = Desired::new("demo", "web", template("web:1"), Default::default());
+        let mut store = Self {
+            desired,
+            objects: [("config".into(), object("a", "1"))].into(),
+            markers: BTreeMap::new(),
+        };
+        store.create();
+        store
+    }
+
+    fn assess(&self) -> Revisions {
+        let mut read = |_, name: &str| self.objects.get(name).cloned().unwrap_or(Lookup::Absent);
+        assess(&self.desired, "owner", None, &self.markers, &mut read)
+    }
+
+    /// Creates the revision that is asked for, and returns its number and reason.
+    #[track_caller]
+    fn create(&mut self) -> (Revision, String) {
+        let Next::Create(revision) = self.assess().next else {
+            panic!("{:?}", self.assess().next)
+        };
+        for (input, lookup) in revision.snapshot.inputs {
+            self.objects.insert(
+                self.desired
+                    .layout()
+                    .names
+                    .copy(&input.name, revision.number),
+                lookup,
+            );
+        }
+        let marker = RevisionMarker {
+            uid: format!("r{}", revision.number),
+            ready: true,
+            owner_uid: Some("owner".into()),
+        };
+        self.markers.insert(revision.number, marker);
+        assert!(matches!(self.assess().next, Next::None));
+        (revision.number, revision.reason)
+    }
+
+    #[track_caller]
+    fn refusal(&self) -> String {
+        let Next::Refused(cause) = self.assess().next else {
+            panic!("{:?}", self.assess().next)
+        };
+        format!("{}: {cause}", cause.reason())
+    }
+}
+
+#[test]
+fn each_kind_of_change_makes_one_revision_with_library_gos_reason() {
+    let mut store = Store::new();
+    store.objects.insert("config".into(), object("a", "2"));
+    assert_eq!(
+        store.create(),
+        (2, "required configmap/config has changed".into())
+    );
+    store.objects.insert("key".into(), object("k", "v"));
+    assert_eq!(store.create().1, "optional secret/key has been created");
+    store.objects.remove("key");
+    assert_eq!(store.create().1, "optional secret/key has changed");
+    store.desired.source = template("web:2");
+    assert_eq!(store.create().1, "required configmap/pod has changed");
+    store.desired.redeploy_reason = "again".into();
+    assert_eq!(store.create().1, "required configmap/pod has changed");
+}
+
+#[test]
+fn a_pin_copies_an_earlier_revision_and_then_ignores_the_inputs() {
+    let mut store = Store::new();
+    store.objects.insert("config".into(), object("a", "2"));
+    store.create();
+    store.desired.policy.pinned = Some(1);
+    assert_eq!(
+        store.create(),
+        (
+            3,
+            "pinned to revision 1,required configmap/config has changed".into()
+        )
+    );
+    store.objects.remove("config");
+    assert!(matches!(store.assess().next, Next::None));
+    store.desired.policy.pinned = Some(9);
+    assert!(
+        store
+            .refusal()
+            .starts_with("InvalidSpec: spec.pinnedRevision: revision 9 does not exist")
+    );
+}
+
+#[test]
+fn what_cannot_run_is_refused_with_its_place() {
+    let refusal = |change: fn(&mut Store)| {
+        let mut store = Store::new();
+        change(&mut store);
+        assert_eq!(store.assess().latest.unwrap().number, 1);
+        store.refusal()
+    };
+    assert!(
+        refusal(|store| drop(store.objects.remove("config")))
+            .starts_with("MissingInput: configmap/config does not exist in demo")
+    );
+    assert!(
+        refusal(|store| store.desired.source = template(""))
+            .starts_with("InvalidTemplate: spec.template.spec.containers[0].image")
+    );
+    assert!(
+        refusal(|store| store.desired.policy.startup_monitor = Some(true))
+            .contains("a startup monitor needs hostNetwork")
+    );
+    let needs_cert = |store: &mut Store| {
+        store.desired.certs = Some(Certs {
+            dir: "certs".into(),
+            inputs: vec![Input::secret("tls")],
+        })
+    };
+    assert!(refusal(needs_cert).starts_with("MissingInput: secret/tls"));
+}
+
+#[test]
+fn an_incomplete_revision_is_written_again_and_a_deleted_sets_number_is_skipped() {
+    let mut store = Store::new();
+    store.objects.insert("config".into(), object("a", "2"));
+    store.markers.insert(
+        2,
+        RevisionMarker {
+            uid: "half".into(),
+            ready: false,
+            owner_uid: Some("owner".into()),
+        },
+    );
+    assert_eq!(Vec::from_iter(store.assess().uids.into_keys()), [1]);
+    assert_eq!(store.create().0, 2);
+
+    store.markers.insert(
+        7,
+        RevisionMarker {
+            uid: "old".into(),
+            ready: true,
+            owner_uid: Some("predecessor".into()),
+        },
+    );
+    store.objects.insert("config".into(), object("a", "3"));
+    assert_eq!(store.create().0, 8);
+}
+
+#[test]
+fn a_revision_that_has_lost_a_copy_is_replaced() {
+    let mut store = Store::new();
+    store.objects.remove("web-config-1");
+    assert!(store.assess().latest.is_none());
+    assert_eq!(store.create().0, 2);
+}
+
+#[test]
+fn an_unreadable_object_neither_stops_the_latest_revision_nor_makes_a_new_one() {
+    for name in ["config", "web-config-1"] {
+        let mut store = Store::new();
+        store
+            .objects
+            .insert(name.into(), Lookup::Unreadable("no matching key".into()));
+        let Revisions { latest, next, .. } = store.assess();
+        assert_eq!(latest.unwrap().number, 1);
+        let object = format!("configmap/{name}");
+        assert!(
+            matches!(next, Next::Deferred(cause) if cause == DegradedCause::UnreadableInput { object, cause: "no matching key".into() })
+        );
+    }
+}
+
+#[test]
+fn library_gos_pod_comes_from_its_configmap_and_must_have_the_expected_name() {
+    let pod = |name: &str| -> Value {
+        let spec = json!({"containers": [{"name": "web", "image": "web:REVISION"}]});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": "demo"}, "spec": spec})
+    };
+    let mut store = Store::new();
+    store.markers.clear();
+    store.desired.source = Source::ConfigMap {
+        name: "web-pod".into(),
+        inputs: vec![Input::config_map("config")],
+    };
+    assert!(
+        store
+            .refusal()
+            .starts_with("MissingInput: configmap/web-pod")
+    );
+    store.objects.insert(
+        "web-pod".into(),
+        object("pod.yaml", &pod("other").to_string()),
+    );
+    assert!(store.refusal().starts_with(
+        "InvalidTemplate: pod.yaml of configmap/web-pod: metadata: names the pod demo/other"
+    ));
+    store.objects.insert(
+        "web-pod".into(),
+        object("pod.yaml", &pod("web").to_string()),
+    );
+    assert_eq!(
+        store.create().1,
+        "required configmap/config has been created,required configmap/web-pod has been created"
+    );
+    assert!(store.objects.contains_key("web-pod-1"));
+}

@@ -1,0 +1,161 @@
+//! The planner that ships, on a virtual clock, through histories of faults.
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod api;
+mod controller;
+mod guarantees;
+mod history;
+mod node;
+mod operator;
+mod regressions;
+mod world;
+
+use crate::controller::Controller;
+use crate::guarantees::Guarantee;
+use crate::history::{Fault, History, LAST_FAULT, Mode, Second};
+use crate::world::{Safeguard, World};
+
+/// Room for the delays of several fallbacks.
+const TIME_TO_CONVERGE: Second = 24 * 3600;
+const MAX_REPORTED: usize = 3;
+const MAX_WRITES: u64 = 2000;
+
+/// Runs until nothing more would happen, or until a guarantee is broken.
+fn run(history: &History, disabled: Option<Safeguard>, is_traced: bool) -> World {
+    let mut world = World::new(history.setup, disabled, is_traced);
+    let mut controllers = vec![Controller::default()];
+    let mut faults = history.faults.iter().peekable();
+    let calm_from = history
+        .faults
+        .last()
+        .map_or(0, |(time, _)| *time)
+        .max(LAST_FAULT)
+        + 1;
+    while world.violation.is_none() {
+        while let Some((_, fault)) = faults.next_if(|(time, _)| *time <= world.now) {
+            world.apply(*fault, &mut controllers);
+        }
+        if world.now == calm_from {
+            world.end_faults(&mut controllers);
+        }
+        let is_fenced = history.setup.mode == Mode::OpenShift && controllers.len() > 1;
+        for controller in &mut controllers {
+            if is_fenced {
+                controller.fence();
+            }
+            controller.run(&mut world);
+        }
+        for name in Vec::from_iter(world.machines.keys().copied()) {
+            world.run_node(name);
+        }
+
+        let is_quiet = world
+            .machines
+            .values()
+            .all(|machine| machine.is_quiet(world.now))
+            && controllers[0].is_current(&world);
+        if !is_quiet || world.now <= calm_from {
+            world.now += 1;
+        } else if let Some(wake_at) = controllers[0].wake_at {
+            world.now = wake_at.max(world.now + 1);
+        } else if needs_retry(&world) {
+            world.apply(Fault::Retry, &mut controllers);
+        } else {
+            world.check_at_rest();
+            break;
+        }
+        let is_within_limits = world.now < TIME_TO_CONVERGE && world.writes < MAX_WRITES;
+        world.check(is_within_limits, Guarantee::Convergence, || {
+            "it never came to rest".into()
+        });
+    }
+    world
+}
+
+/// A revision whose failed node has gone stays stopped until the admin retries it.
+fn needs_retry(world: &World) -> bool {
+    let status = world.api.status();
+    let failure = status
+        .latest()
+        .and_then(|latest| status.revision_failure(latest));
+    status
+        .condition("Degraded")
+        .is_some_and(|condition| condition.reason == "RevisionFailed")
+        && failure.is_some_and(|failure| Some(failure.since) > world.api.spec().retry_through)
+}
+
+fn broken_guarantee(history: &History, disabled: Option<Safeguard>) -> Option<Guarantee> {
+    run(history, disabled, false)
+        .violation
+        .map(|(guarantee, _)| guarantee)
+}
+
+/// Panics with the shortest history that still fails, and its trace.
+#[track_caller]
+fn assert_guarantees_hold(history: History) {
+    let Some(guarantee) = broken_guarantee(&history, None) else {
+        return;
+    };
+    let history = history.shrink(|shorter| broken_guarantee(shorter, None) == Some(guarantee));
+    let world = run(&history, None, true);
+    let trace = world.trace.unwrap();
+    let trace = &trace[..trace.len().min(300)];
+    panic!(
+        "{}\n\n{:?}\n{history}",
+        trace.join("\n"),
+        world.violation.unwrap()
+    );
+}
+
+/// `SEEDS=0..1000000` runs another range.
+#[test]
+fn the_guarantees_hold_through_random_histories() {
+    let range = std::env::var("SEEDS").unwrap_or("0..1500".into());
+    let (first, end) = range.split_once("..").unwrap();
+    let mut failures = Vec::new();
+    for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
+        if let Some(guarantee) = broken_guarantee(&History::random(seed), None) {
+            let shortest = History::random(seed)
+                .shrink(|shorter| broken_guarantee(shorter, None) == Some(guarantee));
+            eprintln!("seed {seed} breaks {guarantee:?}: {shortest}");
+            failures.push(seed);
+        }
+        if failures.len() == MAX_REPORTED {
+            break;
+        }
+    }
+    if let Some(seed) = failures.first() {
+        assert_guarantees_hold(History::random(*seed));
+    }
+}
+
+#[test]
+fn each_check_fails_when_its_safeguard_is_switched_off() {
+    for (safeguard, guarantee) in [
+        (Safeguard::ResourceVersion, Guarantee::Budget),
+        (Safeguard::StillWanted, Guarantee::NoGoingBack),
+        (Safeguard::Lock, Guarantee::NoGoingBack),
+        (Safeguard::InstallId, Guarantee::Budget),
+        (Safeguard::Reachability, Guarantee::Budget),
+        (Safeguard::Withdrawal, Guarantee::Budget),
+        (Safeguard::FailureTime, Guarantee::NoEarlyRetry),
+        (Safeguard::RevisionsInUse, Guarantee::NothingInUseIsPruned),
+        (Safeguard::VersionLast, Guarantee::Version),
+        (Safeguard::RevisionStatus, Guarantee::FailureDoesNotSpread),
+        (Safeguard::MinReady, Guarantee::MinReady),
+        (Safeguard::Pause, Guarantee::Pause),
+        (Safeguard::ApprovalExpiry, Guarantee::Approval),
+        (Safeguard::RemovalBudget, Guarantee::Budget),
+        (Safeguard::Serial, Guarantee::OneTarget),
+    ] {
+        let breaks = |history: &History| {
+            broken_guarantee(history, Some(safeguard)) == Some(guarantee)
+                && broken_guarantee(history, None).is_none()
+        };
+        let mut histories = (0..20_000).map(History::random);
+        assert!(
+            histories.any(|history| breaks(&history)),
+            "without {safeguard:?}, no seed breaks {guarantee:?}"
+        );
+    }
+}
