@@ -359,7 +359,7 @@ fn other_peoples_files_are_neither_missed_nor_lost(scene: &Scene) {
         .fails_with("web.bak names the pod default/web");
     std::fs::remove_file(node.root.join("manifests/web.bak")).unwrap();
 
-    proxy.faults().stall_matching = Some("pods?labelSelector".into());
+    proxy.faults().stall_matching = Some("labelSelector=app".into());
     let mut waiting = scene.spawn(node.command(2).env("KUBECONFIG", &proxy.kubeconfig));
     waiting.await_log("trying again");
     write("manifests/web-pod.yaml", &pod("fixed"));
