@@ -34,7 +34,7 @@ pub async fn config(kubeconfig: Option<&Path>) -> Result<kube::Config, ConnectEr
 pub struct Api {
     client: kube::Client,
     address: Arc<str>,
-    timeout: Duration,
+    deadline: Deadline,
 }
 
 impl Api {
@@ -58,7 +58,10 @@ impl Api {
         Ok(Self {
             address: format!("{host}:{port}").into(),
             client: transport::client(config, filter)?,
-            timeout: DEFAULT_TIMEOUT,
+            deadline: Deadline {
+                limit: DEFAULT_TIMEOUT,
+                waits_out_retry_after: true,
+            },
         })
     }
 
@@ -70,7 +73,22 @@ impl Api {
     /// The same connections, with another deadline for each request.
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self {
-            timeout,
+            deadline: Deadline {
+                limit: timeout,
+                ..self.deadline
+            },
+            ..self.clone()
+        }
+    }
+
+    /// The same, for a caller that does not repeat a request at once and must not be held up. An
+    /// overloaded server's refusal is then returned without waiting out its `Retry-After`.
+    pub fn with_strict_timeout(&self, limit: Duration) -> Self {
+        Self {
+            deadline: Deadline {
+                limit,
+                waits_out_retry_after: false,
+            },
             ..self.clone()
         }
     }
@@ -96,7 +114,7 @@ impl Api {
         mut request: Request<Vec<u8>>,
     ) -> Result<T, ApiError> {
         let description = format!("{} {}", request.method(), request.uri().path());
-        request.extensions_mut().insert(Deadline(self.timeout));
+        request.extensions_mut().insert(self.deadline);
         let reply = self.client.request_text(request).await;
         tracing::trace!(request = description, ok = reply.is_ok());
         let parsed =

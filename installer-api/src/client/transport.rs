@@ -28,9 +28,14 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// Sees each request's method before it is sent, and may refuse it.
 pub type RequestFilter = Arc<dyn Fn(&Method) -> Result<(), BoxError> + Send + Sync>;
 
-/// A request extension: the time within which the whole reply must arrive. A watch has none.
+/// A request extension. A watch has none.
 #[derive(Clone, Copy)]
-pub(super) struct Deadline(pub Duration);
+pub(super) struct Deadline {
+    /// The time within which the whole reply must arrive.
+    pub limit: Duration,
+    /// Whether a refusal is returned only after its `Retry-After`.
+    pub waits_out_retry_after: bool,
+}
 
 pub(super) fn client(
     config: kube::Config,
@@ -72,7 +77,7 @@ where
 {
     let response = match deadline {
         None => reply.await?.map(Either::Left),
-        Some(Deadline(limit)) => {
+        Some(Deadline { limit, .. }) => {
             let whole_reply = async {
                 let (head, body) = reply.await?.into_parts();
                 let body = Full::new(body.collect().await.map_err(Into::into)?.to_bytes());
@@ -84,7 +89,9 @@ where
         }
     };
     // Holding a refusal back delays every caller's retry, whatever that caller's own backoff is.
-    if let Some(delay) = retry_after(&response) {
+    if let Some(delay) = retry_after(&response)
+        && deadline.is_none_or(|deadline| deadline.waits_out_retry_after)
+    {
         tokio::time::sleep(delay).await;
     }
     Ok(response)

@@ -366,7 +366,7 @@ impl Run<'_> {
                 Some(report) => Event::warning("StaticPodInstallerFailed", report.to_string()),
             });
         }
-        let api = self.api.with_timeout(EVENT_TIMEOUT);
+        let api = self.api.with_strict_timeout(EVENT_TIMEOUT);
         let pod = object_reference("Pod", &args.namespace, pod_name, self.own_uid.as_deref());
         for event in &self.events {
             api.record_event(event, &pod, "static-pod-installer").await;

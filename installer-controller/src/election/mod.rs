@@ -109,7 +109,7 @@ impl Election {
             identity.pod.as_ref().map(|(prefix, _)| prefix.clone()),
             timings,
         );
-        let api = api.with_timeout(Duration::from_secs(5));
+        let api = api.with_strict_timeout(Duration::from_secs(5));
         Self {
             api,
             namespace: namespace.into(),

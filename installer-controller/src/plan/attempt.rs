@@ -88,11 +88,12 @@ impl<'a> Attempt<'_, 'a> {
             Some(mirror) => mirror.phase == PodPhase::Failed,
             None => policy.on_failure != OnFailure::Halt,
         };
-        was_refused
-            || self
-                .record
-                .failure_at(self.target)
-                .is_some_and(|failed| failed.is_retry_requested(policy))
+        // A retry whose installer has failed is still owed.
+        let is_requested = self
+            .record
+            .failure_at(self.target)
+            .is_some_and(|failed| failed.is_retry_requested(policy) || failed.installer.is_some());
+        was_refused || is_requested
     }
 
     /// A halted pod can still recover, or be replaced on the node by a fallback.

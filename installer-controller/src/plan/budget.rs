@@ -113,7 +113,9 @@ fn availability(node: &NodeRollout) -> Availability {
         // The pod of a node that is leaving counts only while we may be stopping it.
         return match node.phase {
             _ if !node.view.is_reachable() => Availability::Available,
-            NodePhase::Uninstalling { .. } => Availability::Unavailable,
+            NodePhase::Uninstalling { uninstaller, .. } if !uninstaller.is_finished() => {
+                Availability::Unavailable
+            }
             _ if !node.stale_installers.may_write.is_empty() => Availability::Unavailable,
             _ if node.holds_slot() || node.may_be_rewritten() => Availability::Unconfirmed,
             _ => Availability::Available,

@@ -91,6 +91,10 @@ pub enum DegradedCause {
         node: String,
         cause: String,
     },
+    UninstallFailed {
+        node: String,
+        cause: String,
+    },
 }
 
 /// What a cause's delay is timed for. A node's goes on counting when its cause takes another form.
@@ -126,7 +130,7 @@ impl DegradedCause {
                 "PodUnavailable"
             }
             Self::NodeCheckFailed { .. } => "NodeCheckFailed",
-            Self::UninstallPending { .. } => "UninstallPending",
+            Self::UninstallPending { .. } | Self::UninstallFailed { .. } => "UninstallPending",
         };
         reason.into()
     }
@@ -142,7 +146,8 @@ impl DegradedCause {
             | Self::PodNotReady { node, .. }
             | Self::PodReplaced { node, .. }
             | Self::NodeCheckFailed { node, .. }
-            | Self::UninstallPending { node, .. } => Some(node),
+            | Self::UninstallPending { node, .. }
+            | Self::UninstallFailed { node, .. } => Some(node),
             _ => None,
         }
     }
@@ -238,7 +243,7 @@ impl fmt::Display for DegradedCause {
             }
             Self::RevisionFailed { revision, node } => write!(
                 f,
-                "revision {revision} failed on {node}, so no other node gets it; publish a fix, \
+                "revision {revision} failed on {node}, so no healthy node gets it; publish a fix, \
                  or run `kubectl staticpod retry`"
             ),
             Self::NodeUnreachable { .. } => f.write_str("the node is not Ready"),
@@ -262,7 +267,7 @@ impl fmt::Display for DegradedCause {
                 f,
                 "its pod is not the one that revision {revision} installed"
             ),
-            Self::UninstallPending { cause, .. } => write!(
+            Self::UninstallPending { cause, .. } | Self::UninstallFailed { cause, .. } => write!(
                 f,
                 "the pod is not yet removed ({cause}); set deletionPolicy: Orphan to leave it"
             ),

@@ -3,7 +3,8 @@
 //! A node that needs a disruption must pass every gate in that disruption's list, in order. The first
 //! gate that it fails gives a [`Blocker`], whose text is the node's `waitingFor`.
 //!
-//! To add a gate, write its function, put it in a list, and give [`Blocker`] a variant.
+//! To add a gate, write its function, put it in a list, and give [`Blocker`] a variant. The variant
+//! needs its text, and an arm in [`Blocker::slot`] that says whether the node keeps its place meanwhile.
 
 use std::fmt;
 use std::time::Duration;
@@ -151,8 +152,12 @@ impl fmt::Display for Blocker {
 pub const BRIEF_START: Duration = Duration::from_secs(3);
 
 /// The node's `waitingFor`: its blocker while it is pending, and otherwise what its phase waits for.
-pub fn waiting_for(node: &NodeRollout, admission: &Admission) -> Option<String> {
+///
+/// A large set's text `is_brief` and names no other node, since the conditions name those once.
+pub fn waiting_for(node: &NodeRollout, admission: &Admission, is_brief: bool) -> Option<String> {
     let text = match (admission, &node.phase) {
+        (Admission::Blocked(Blocker::RevisionFailed { .. }), _) if is_brief => "a fix",
+        (Admission::Blocked(Blocker::BudgetExhausted { .. }), _) if is_brief => "a free slot",
         (Admission::Blocked(blocker), _) => return Some(blocker.to_string()),
         (_, NodePhase::Idle) => return None,
         (_, NodePhase::Skipped) => "the node to return; it is skipped",

@@ -60,18 +60,22 @@ pub fn observe_leaving<'a>(
         return NodePhase::Orphaning.into();
     }
     if let Some(uninstaller) = node.uninstaller {
-        let mut retry = None;
-        if uninstaller.phase == PodPhase::Failed {
-            let timer = Timer::UninstallerFailed {
-                pod_uid: uninstaller.uid.clone(),
-            };
-            retry = Some(
-                context
-                    .clock
-                    .deadline(timer, context.policy.backoff.delay(1)),
-            );
+        let has_failed = uninstaller.phase == PodPhase::Failed;
+        let limit = if has_failed {
+            context.policy.backoff.delay(1)
+        } else {
+            context.policy.deadline
+        };
+        let timer = Timer::Uninstaller {
+            pod_uid: uninstaller.uid.clone(),
+            has_failed,
+        };
+        let deadline = context.clock.deadline(timer, limit);
+        return NodePhase::Uninstalling {
+            uninstaller,
+            deadline,
         }
-        return NodePhase::Uninstalling { uninstaller, retry }.into();
+        .into();
     }
     if node
         .installers

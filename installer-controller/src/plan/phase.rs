@@ -67,7 +67,7 @@ pub enum NodePhase<'a> {
     /// The node is no longer selected, and this pod is removing the static pod from it.
     Uninstalling {
         uninstaller: &'a Pod,
-        retry: Option<Deadline>,
+        deadline: Deadline,
     },
 }
 
@@ -179,10 +179,7 @@ impl NodeRollout<'_> {
             }
             | NodePhase::Installing { deadline, .. }
             | NodePhase::Starting { deadline, .. }
-            | NodePhase::Uninstalling {
-                retry: Some(deadline),
-                ..
-            } => deadlines.push(deadline),
+            | NodePhase::Uninstalling { deadline, .. } => deadlines.push(deadline),
             _ => {}
         }
         if let Readiness::Ready {

@@ -19,7 +19,9 @@ use super::stale_installers::StaleInstallers;
 use super::summarize::summarize;
 use super::timer::{Deadline, Schedule, Timer};
 use super::transition::{Observation, Transition};
-use super::{Action, Next, NodeCheck, Now, Observed, Plan, Timers, install, prune, status, wake};
+use super::{
+    Action, Next, NodeCheck, Now, Observed, Plan, PodPhase, Timers, install, prune, status, wake,
+};
 
 /// Added to the grace period: the time for a manifest that has been written to show in its mirror pod.
 const MIRROR_POD_DELAY: Duration = Duration::from_secs(30);
@@ -144,7 +146,8 @@ impl<'c, 'a> Planner<'c, 'a> {
         let mut record = stored.map(NodeRecord::from).unwrap_or_default();
         record.is_removing = false;
         let mut phase = self.update_record(&view, &mut record, observe);
-        let stale_installers = StaleInstallers::find(&view, &record, &phase, self.context);
+        let needs_installer = !matches!(phase, NodePhase::Idle | NodePhase::PodMissing { .. });
+        let stale_installers = StaleInstallers::find(&view, &record, needs_installer, self.context);
         if !stale_installers.blocking.is_empty() {
             phase = phase.behind_stale_installer();
         }
@@ -164,6 +167,15 @@ impl<'c, 'a> Planner<'c, 'a> {
     fn observe_leaving(&mut self, view: NodeView<'a>, stored: &'a NodeStatus) -> NodeRollout<'a> {
         let mut record = NodeRecord::from(stored);
         let phase = self.update_record(&view, &mut record, observe_leaving);
+        // A removal that does not work must not hold up the other nodes, so it queues again.
+        if let NodePhase::Uninstalling {
+            uninstaller,
+            deadline,
+        } = &phase
+            && (uninstaller.phase == PodPhase::Failed || deadline.has_passed())
+        {
+            record.is_removing = false;
+        }
         let stale_installers = StaleInstallers::all_unfinished(&view);
         let mut node = NodeRollout {
             view,
@@ -324,9 +336,9 @@ impl<'c, 'a> Planner<'c, 'a> {
                 _,
                 NodePhase::Uninstalling {
                     uninstaller,
-                    retry: Some(retry),
+                    deadline,
                 },
-            ) if retry.has_passed() => {
+            ) if deadline.has_passed() => {
                 self.actions.extend(Action::delete(uninstaller));
             }
             _ => self

@@ -2,7 +2,6 @@
 
 use super::context::Context;
 use super::node_view::{InstallerPod, NodeView};
-use super::phase::NodePhase;
 use super::record::NodeRecord;
 use super::timer::{Deadline, Timer};
 use super::{Pod, PodPhase};
@@ -22,7 +21,7 @@ impl<'a> StaleInstallers<'a> {
     pub fn find(
         node: &NodeView<'a>,
         record: &NodeRecord,
-        phase: &NodePhase,
+        needs_installer: bool,
         context: &Context,
     ) -> Self {
         let mut stale = Self::default();
@@ -30,13 +29,11 @@ impl<'a> StaleInstallers<'a> {
             return stale;
         }
         let current = node.current_installer(record, context);
-        let next_attempt = match phase {
-            NodePhase::Idle | NodePhase::PodMissing { .. } => None,
-            _ => record
-                .target
-                .or(context.latest_number())
-                .map(|revision| (revision, record.attempt_at(revision))),
-        };
+        let next_revision = record
+            .target
+            .or(context.latest_number())
+            .filter(|_| needs_installer);
+        let next_attempt = next_revision.map(|revision| (revision, record.attempt_at(revision)));
         // Our installer refuses to write once a later one exists, and a later one that has succeeded
         // shows that none is in the middle of a write, since they share a lock.
         let mut later_has_succeeded = false;

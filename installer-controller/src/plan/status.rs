@@ -6,7 +6,7 @@ use chrono::SubsecRound;
 use installer_api::resource::{NodeStatus, RevisionStatus, Status};
 
 use super::Health;
-use super::gates::{Admission, Blocker, Gates, waiting_for};
+use super::gates::{Admission, Gates, waiting_for};
 use super::phase::NodeRollout;
 
 /// How many nodes keep their messages. With more, the status could outgrow etcd's limit.
@@ -71,7 +71,6 @@ fn revision_statuses(gates: &Gates) -> Vec<RevisionStatus> {
     entries
 }
 
-/// A brief entry names no other node. The conditions name them once.
 fn node_status(node: &NodeRollout, admission: &Admission, is_brief: bool) -> NodeStatus {
     let mut entry = node.stored.cloned().unwrap_or_else(|| NodeStatus {
         node_name: node.name().into(),
@@ -81,13 +80,7 @@ fn node_status(node: &NodeRollout, admission: &Admission, is_brief: bool) -> Nod
     entry.node_uid = Some(node.view.node.uid.clone());
     entry.not_ready = !node.view.is_ready();
     entry.next_retry_time = node.retry_time().map(|time| time.trunc_subsecs(3));
-    entry.waiting_for =
-        match admission {
-            Admission::Blocked(
-                Blocker::RevisionFailed { .. } | Blocker::BudgetExhausted { .. },
-            ) if is_brief => Some(Blocker::NoSlot.to_string()),
-            _ => waiting_for(node, admission),
-        };
+    entry.waiting_for = waiting_for(node, admission, is_brief);
     entry
 }
 

@@ -7,9 +7,9 @@ use super::context::Context;
 use super::degraded::DegradedKey;
 use super::gates::{Admission, Blocker, Gates};
 use super::health::{stored_available, stored_progressing};
-use super::phase::{NodePhase, NodeRollout};
+use super::phase::{Disruption, NodePhase, NodeRollout};
 use super::timer::{Deadline, Timer};
-use super::{DegradedCause, Health, Next, Pod, Problem, RevisionCounts};
+use super::{DegradedCause, Health, Next, Pod, PodPhase, Problem, RevisionCounts};
 
 pub struct Summary {
     pub health: Health,
@@ -43,27 +43,32 @@ pub fn summarize(nodes: &[NodeRollout], admissions: &[Admission], gates: &Gates)
             .zip(admissions)
             .filter_map(|(node, admission)| wait_cause(node, admission, context)),
     );
-    // A controller that has just started has no timers, and must not clear what it had reported.
-    let mut conditions = context.observed.status.conditions.iter();
-    let is_stored_degraded =
-        conditions.any(|condition| condition.is_true() && condition.kind.ends_with("Degraded"));
     for cause in causes {
         let key = cause.key();
         let deadline = context
             .clock
             .deadline(Timer::Degraded(key.clone()), cause.delay(context.policy));
-        if deadline.has_passed()
-            || context
-                .clock
-                .was_degraded(&key)
-                .unwrap_or(is_stored_degraded)
-        {
-            summary.health.problems.push(Problem::from(&cause));
+        let problem = Problem::from(&cause);
+        let was_degraded = context
+            .clock
+            .was_degraded(&key)
+            .unwrap_or_else(|| is_stored(&problem, context));
+        if deadline.has_passed() || was_degraded {
+            summary.health.problems.push(problem);
             summary.degraded.push(key);
         }
         summary.deadlines.push(deadline);
     }
     summary
+}
+
+/// A controller that has just started has no timers, and must not clear what the last one reported.
+fn is_stored(problem: &Problem, context: &Context) -> bool {
+    context.observed.status.conditions.iter().any(|condition| {
+        let shows_it =
+            condition.reason == problem.reason || condition.message.contains(&problem.message);
+        condition.is_true() && condition.kind.ends_with("Degraded") && shows_it
+    })
 }
 
 /// Whether the latest revision is what is wanted, and every node has finished with it.
@@ -176,6 +181,12 @@ fn progressing(
 /// The reason and the explanation for `Progressing`, if the rollout is not simply going on.
 fn why_not_advancing(selected: &[&NodeRollout], gates: &Gates) -> Option<(&'static str, String)> {
     let context = gates.context;
+    if context.observed.deleting && context.policy.paused {
+        return Some((
+            "Paused",
+            "the resource is deleted only once the rollout is resumed".into(),
+        ));
+    }
     if context.observed.deleting {
         return Some(("Deleting", "the resource is being deleted".into()));
     }
@@ -339,9 +350,26 @@ fn wait_cause(
             let cause = uninstaller
                 .failure_message()
                 .unwrap_or_else(|| "it has not run".into());
+            let cause = context.redact(&cause);
+            if uninstaller.phase == PodPhase::Failed {
+                return Some(DegradedCause::UninstallFailed {
+                    node: node(),
+                    cause,
+                });
+            }
             Some(DegradedCause::UninstallPending {
                 node: node(),
-                cause: context.redact(&cause),
+                cause,
+            })
+        }
+        // Between two tries there is no uninstaller to say what is wrong.
+        NodePhase::Pending {
+            disruption: Disruption::Removal,
+            ..
+        } if context.clock.was_degraded(&DegradedKey::Node(node())) == Some(true) => {
+            Some(DegradedCause::UninstallFailed {
+                node: node(),
+                cause: "it will be tried again".into(),
             })
         }
         NodePhase::InstallerTerminating { installer } => Some(stuck(installer)),

@@ -43,8 +43,8 @@ pub(super) enum Timer {
         node: String,
         failed_at: Option<Time>,
     },
-    /// An uninstaller has failed. At the deadline it is replaced.
-    UninstallerFailed { pod_uid: String },
+    /// An uninstaller has failed, or has not finished. At the deadline it is replaced.
+    Uninstaller { pod_uid: String, has_failed: bool },
     /// Something is wrong. At the deadline it makes the resource Degraded.
     Degraded(DegradedKey),
     /// An installer was created. Until the deadline it is too early to wake the kubelet.
@@ -73,7 +73,7 @@ impl Timer {
     fn depends_on(&self, gap: WatchGap) -> bool {
         match self {
             // When a node stops reporting, Kubernetes marks its pods as not Ready.
-            Self::MinReady { .. } | Self::UninstallerFailed { .. } => gap == WatchGap::Pods,
+            Self::MinReady { .. } | Self::Uninstaller { .. } => gap == WatchGap::Pods,
             _ => true,
         }
     }

@@ -141,7 +141,8 @@ impl NodePods<'_> {
             cert_dir: certs.map(|certs| self.resource_dir().join(&certs.dir)),
             pod_manifests_lock_file: lock_file,
             kubeconfig: None,
-            timeout_duration: desired.policy.deadline,
+            // The installer gives up first, so that its own diagnosis reaches the status.
+            timeout_duration: desired.policy.deadline * 9 / 10,
             set: layout.set_name().map(str::to_owned),
             manifest_name: layout.custom_manifest_name(),
             dry_run: false,
@@ -406,7 +407,7 @@ mod tests {
                 args.timeout_duration.as_secs(),
                 args.layout().manifest_name.as_str()
             ),
-            (900, "etcd.yaml")
+            (810, "etcd.yaml")
         );
         assert_eq!(
             host_paths(&spec),

@@ -1,5 +1,7 @@
 //! What follows when a revision's pod fails.
 
+use std::time::Duration;
+
 use installer_api::protocol::InstallMode;
 use installer_controller::plan::{Action, PodPhase};
 use installer_controller::{OnFailure, Status};
@@ -131,4 +133,32 @@ fn a_node_that_loses_its_pod_is_installed_again_after_the_deadline_and_a_backoff
     assert_eq!(cluster.degraded(), Some("OperandMissing"));
     assert!(cluster.after(14).actions.is_empty());
     assert!(matches!(cluster.after(1).actions[..], [Action::Install(_)]));
+}
+
+#[test]
+fn a_retry_of_a_halted_pod_outlasts_an_installer_failure() {
+    let mut cluster = Cluster::new(&["a", "b"], 1, 2);
+    cluster.desired.policy.on_failure = OnFailure::Halt;
+    cluster.fail_first_node();
+    cluster.desired.policy.retry_through = cluster.entry("a").last_failed_time;
+    assert_eq!(cluster.started(), ["a"]);
+    cluster.after(1);
+    cluster.end_installers(PodPhase::Failed, "disk full");
+    assert!(cluster.started().is_empty());
+    cluster.elapsed += Duration::from_secs(60);
+    assert_eq!(cluster.started(), ["a"]);
+}
+
+#[test]
+fn a_new_controller_keeps_only_its_own_causes_degraded() {
+    let mut cluster = Cluster::new(&["a", "b"], 1, 1);
+    let other = installer_controller::Condition::new("ConfigDegraded", true, "Error", "bad config");
+    cluster.status.conditions.push(other);
+    cluster.node("a").ready = false;
+    cluster.step();
+    assert_eq!(cluster.degraded(), None);
+    cluster.after(120);
+    cluster.timers = Default::default();
+    cluster.step();
+    assert_eq!(cluster.degraded(), Some("NodeUnreachable"));
 }

@@ -152,3 +152,25 @@ fn an_image_is_pulled_first_unless_the_node_has_it() {
         [vec![("web:1".into(), "IfNotPresent".into())], vec![]]
     );
 }
+
+#[test]
+fn a_removal_that_fails_or_never_starts_is_reported_and_holds_up_no_other_node() {
+    for fails in [true, false] {
+        let mut cluster = Cluster::new(&["a", "b"], 1, 1);
+        cluster.desired.policy.uninstall = true;
+        cluster.node("a").labels.clear();
+        assert_eq!(cluster.started(), ["a"]);
+        cluster.step();
+        if fails {
+            cluster.end_installers(PodPhase::Failed, "read-only file system");
+        } else {
+            cluster.after(300);
+        }
+        cluster.revisions = crate::cluster::revisions(2);
+        assert_eq!(cluster.started(), ["b"]);
+        for _ in 0..3 {
+            assert_eq!(cluster.degraded(), Some("UninstallPending"));
+            cluster.after(15);
+        }
+    }
+}

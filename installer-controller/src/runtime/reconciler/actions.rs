@@ -156,7 +156,7 @@ impl<O: Operator> Reconciler<O> {
                 let pods = self
                     .shared
                     .api
-                    .with_timeout(WAKE_TIMEOUT)
+                    .with_strict_timeout(WAKE_TIMEOUT)
                     .namespaced::<Pod>(namespace);
                 let patch = json!({ "metadata": { "annotations": { annotation::WAKE: chrono::Utc::now() } } });
                 Ok(Some(pods.merge(mirror, &patch).await?))
