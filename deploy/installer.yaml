@@ -398,7 +398,9 @@ spec:
                       nullable: true
                       type: string
                     phase:
-                      description: Failed means that its pod has failed on a node, so that no healthy node gets it.
+                      description: >-
+                        Failed means that its pod has failed on a node, so that no other healthy node
+                        gets it.
                       enum:
                       - Failed
                       type: string

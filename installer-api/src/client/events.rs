@@ -3,6 +3,8 @@
 //! kube's `Recorder` is not used. For six minutes it folds events with one reason into the first of
 //! them, which would lose every later node's message.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::{self, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -10,6 +12,9 @@ use kube::core::ObjectMeta;
 
 use super::Api;
 use crate::resource::Event;
+
+/// An event is not worth delaying an installer's exit or a certificate for.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Api {
     /// Stores an event. Nothing depends on events, so a failure is only logged.
@@ -34,7 +39,8 @@ impl Api {
             ..v1::Event::default()
         };
         let namespace = object.namespace.as_deref().unwrap_or("default");
-        if let Err(error) = self.namespaced(namespace).create(&stored).await {
+        let events = self.with_strict_timeout(TIMEOUT).namespaced(namespace);
+        if let Err(error) = events.create(&stored).await {
             tracing::warn!("cannot record the event {}: {error}", event.reason);
         }
     }

@@ -7,7 +7,6 @@ mod takeover;
 mod wanted;
 
 use std::path::Path;
-use std::time::Duration;
 
 use installer_api::client::{self, Api, object_reference};
 use installer_api::manifest::{Input, Manifest, ManifestError};
@@ -25,9 +24,6 @@ use crate::node::certs::{self, CertChanges};
 use crate::node::{Lock, ManifestChange, ManifestDir, PodPaths};
 use crate::restore::{self, FallbackCause};
 use crate::{Result, monitor, prune};
-
-/// An event is not worth delaying the installer's exit for.
-const EVENT_TIMEOUT: Duration = Duration::from_secs(1);
 
 type EditPod = Box<dyn Fn(&mut Value) -> Result<(), String> + Send + Sync>;
 
@@ -366,10 +362,11 @@ impl Run<'_> {
                 Some(report) => Event::warning("StaticPodInstallerFailed", report.to_string()),
             });
         }
-        let api = self.api.with_strict_timeout(EVENT_TIMEOUT);
         let pod = object_reference("Pod", &args.namespace, pod_name, self.own_uid.as_deref());
         for event in &self.events {
-            api.record_event(event, &pod, "static-pod-installer").await;
+            self.api
+                .record_event(event, &pod, "static-pod-installer")
+                .await;
         }
     }
 }

@@ -74,7 +74,9 @@ impl<'a> Attempt<'_, 'a> {
     fn not_started(&self) -> Observation<'a> {
         let disruption = match self.record.pod_failure().map(|pod| pod.outcome) {
             Some(PodOutcome::FallingBack) => Disruption::Rollback,
-            Some(PodOutcome::Halted) if !self.may_retry_halted() => return self.halted(),
+            Some(PodOutcome::Halted) if self.has_recovered() || !self.may_retry_halted() => {
+                return self.halted();
+            }
             _ => Disruption::Install,
         };
         pending(disruption, self.target, self.record, self.context).into()
@@ -96,12 +98,20 @@ impl<'a> Attempt<'_, 'a> {
         was_refused || is_requested
     }
 
+    fn has_recovered(&self) -> bool {
+        self.node.is_available()
+            && self
+                .node
+                .mirror
+                .is_some_and(|mirror| self.context.runs_revision(mirror, self.target))
+    }
+
     /// A halted pod can still recover, or be replaced on the node by a fallback.
     fn halted(&self) -> Observation<'a> {
         let Some(mirror) = self.node.mirror else {
             return NodePhase::Halted.into();
         };
-        if self.node.is_available() && self.context.runs_revision(mirror, self.target) {
+        if self.has_recovered() {
             return Transition::Succeeded(self.target).into();
         }
         // The halted pod's own attempt is one or two before this one, since a refused rollback counts too.

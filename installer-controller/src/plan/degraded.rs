@@ -101,6 +101,7 @@ pub enum DegradedCause {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum DegradedKey {
     Node(String),
+    Removal(String),
     Resource { reason: String },
 }
 
@@ -180,6 +181,14 @@ impl DegradedCause {
 
     pub(super) fn key(&self) -> DegradedKey {
         match self.node() {
+            Some(node)
+                if matches!(
+                    self,
+                    Self::UninstallPending { .. } | Self::UninstallFailed { .. }
+                ) =>
+            {
+                DegradedKey::Removal(node.into())
+            }
             Some(node) => DegradedKey::Node(node.into()),
             None => DegradedKey::Resource {
                 reason: self.reason(),
@@ -243,7 +252,7 @@ impl fmt::Display for DegradedCause {
             }
             Self::RevisionFailed { revision, node } => write!(
                 f,
-                "revision {revision} failed on {node}, so no healthy node gets it; publish a fix, \
+                "revision {revision} failed on {node}, so no other healthy node gets it; publish a fix, \
                  or run `kubectl staticpod retry`"
             ),
             Self::NodeUnreachable { .. } => f.write_str("the node is not Ready"),

@@ -64,9 +64,13 @@ pub fn summarize(nodes: &[NodeRollout], admissions: &[Admission], gates: &Gates)
 
 /// A controller that has just started has no timers, and must not clear what the last one reported.
 fn is_stored(problem: &Problem, context: &Context) -> bool {
+    // A node's cause may have taken another form since.
+    let text = match &problem.node {
+        Some(node) => format!("{node}: "),
+        None => problem.message.clone(),
+    };
     context.observed.status.conditions.iter().any(|condition| {
-        let shows_it =
-            condition.reason == problem.reason || condition.message.contains(&problem.message);
+        let shows_it = condition.reason == problem.reason || condition.message.contains(&text);
         condition.is_true() && condition.kind.ends_with("Degraded") && shows_it
     })
 }
@@ -366,7 +370,7 @@ fn wait_cause(
         NodePhase::Pending {
             disruption: Disruption::Removal,
             ..
-        } if context.clock.was_degraded(&DegradedKey::Node(node())) == Some(true) => {
+        } if context.clock.was_degraded(&DegradedKey::Removal(node())) == Some(true) => {
             Some(DegradedCause::UninstallFailed {
                 node: node(),
                 cause: "it will be tried again".into(),

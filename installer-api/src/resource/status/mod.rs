@@ -120,7 +120,7 @@ impl Status {
 pub struct RevisionStatus {
     /// The revision's number.
     pub revision: Revision,
-    /// Failed means that its pod has failed on a node, so that no healthy node gets it.
+    /// Failed means that its pod has failed on a node, so that no other healthy node gets it.
     pub phase: RevisionPhase,
     /// When it entered that phase.
     pub since: Time,
