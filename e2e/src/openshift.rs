@@ -106,7 +106,12 @@ impl<'a> OpenShift<'a> {
     pub fn command(&self, version: &str, image: &str) -> Command {
         let mut command = Command::new("installer-controller");
         self.configure(
-            command.args(["openshift", &format!("--kind={:?}", self.kind)]),
+            command.args([
+                "openshift",
+                &format!("--kind={:?}", self.kind),
+                "--canary-soak=0",
+                "--debounce=0",
+            ]),
             version,
             image,
         );

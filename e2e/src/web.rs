@@ -71,7 +71,10 @@ impl<'a> Web<'a> {
             "metadata": { "name": self.name, "namespace": self.scene.namespace },
             "spec": {
                 "nodeSelector": { "matchLabels": { "node-role.kubernetes.io/control-plane": "" } },
-                "template": { "spec": { "hostNetwork": true, "containers": [self.container(0)], "volumes": volumes } },
+                // The scenarios about these two set them back to their defaults.
+        "canary": { "soakSeconds": 0 },
+        "debounceSeconds": 0,
+        "template": { "spec": { "hostNetwork": true, "containers": [self.container(0)], "volumes": volumes } },
             },
         });
         merge(&mut set["spec"], spec);

@@ -3,9 +3,7 @@
 
 use std::path::Path;
 
-use installer_api::manifest::{
-    Content, MAX_BYTES, Manifest, ManifestError, Probe, Volume, documents,
-};
+use installer_api::manifest::{MAX_BYTES, Manifest, ManifestError, Probe, Volume, documents};
 use installer_api::protocol::{Names, Report};
 use installer_api::text::{self, canonical_number};
 use proptest::prelude::*;
@@ -299,10 +297,6 @@ fn an_items_path_cannot_leave_its_volume_or_clash() {
 
 #[test]
 fn a_volume_honours_items_modes_and_optional() {
-    let content = Content {
-        text: [("a".into(), "1".into()), ("b".into(), "2".into())].into(),
-        ..Default::default()
-    };
     let files = |optional| {
         let items =
             json!([{"key": "a", "path": "x/y", "mode": 0o400}, {"key": "absent", "path": "z"}]);
@@ -311,12 +305,9 @@ fn a_volume_honours_items_modes_and_optional() {
             json!({"volumes": [{"name": "v", "secret": source}]}),
         ))
         .unwrap()[0]
-            .files(Some(&content))
+            .files(&["a", "b"].into())
     };
-    assert_eq!(
-        files(true).unwrap(),
-        [("x/y".into(), (&b"1"[..], 0o400))].into()
-    );
+    assert_eq!(files(true).unwrap(), [("x/y".into(), ("a", 0o400))].into());
     assert!(
         files(false)
             .unwrap_err()
@@ -369,11 +360,7 @@ fn exercise(pod: Manifest) {
     Probe::all_of(&pod);
     pod.validate().ok();
     for volume in Volume::all_of(&pod).unwrap_or_default() {
-        let content = Content {
-            text: [("v".into(), "1".into())].into(),
-            ..Default::default()
-        };
-        for path in volume.files(Some(&content)).unwrap_or_default().keys() {
+        for path in volume.files(&["v"].into()).unwrap_or_default().keys() {
             assert!(
                 path.components()
                     .all(|part| matches!(part, std::path::Component::Normal(_))),
@@ -425,4 +412,15 @@ proptest! {
         let report = Report::parse(&text);
         prop_assert_eq!(Report::parse(&report.to_string()), report);
     }
+}
+
+#[test]
+fn json_with_too_many_values_is_refused_and_commas_in_text_are_not_values() {
+    let many = format!(r#"{{"a": [{}1]}}"#, "{},".repeat(200_000));
+    assert_eq!(
+        documents(many.as_bytes()),
+        Err(ManifestError::TooManyValues(250_000))
+    );
+    let text = format!(r#"{{"a": "\"{}"}}"#, "{},".repeat(200_000));
+    assert!(documents(text.as_bytes()).is_ok());
 }

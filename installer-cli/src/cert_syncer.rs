@@ -157,11 +157,8 @@ impl Args {
 
     async fn sync(&self, api: &Api, inputs: &[Input]) -> Result<Vec<Event>> {
         let _lock = certs::lock(&self.destination_dir).await?;
-        let fetched = tokio::time::timeout(
-            FETCH_TIMEOUT,
-            fetch::each(api, &self.namespace, inputs, str::to_owned),
-        )
-        .await;
+        let fetched =
+            tokio::time::timeout(FETCH_TIMEOUT, fetch::each(api, &self.namespace, inputs)).await;
         let objects =
             fetched.map_err(|_| Report::installer_failed("the API server is not answering"))??;
         let changes = CertChanges::new(&self.destination_dir, &objects, &FileFormat::CertSyncer)?;

@@ -75,6 +75,10 @@ impl Cli {
         };
         write_termination_message(&report);
         match report.reason {
+            Reason::Unchanged => {
+                tracing::info!("the node already runs this pod and these files");
+                return ExitCode::SUCCESS;
+            }
             Reason::InstallerFailed => eprintln!("error: {}", report.message),
             _ => eprintln!("error: {report}"),
         }
@@ -92,7 +96,7 @@ impl Command {
             termination().map_err(|error| Report::from_error(Reason::InstallerFailed, error))?;
         let runs_for_ever = match &self {
             Self::CertSyncer(_) | Self::Idle => true,
-            Self::StartupMonitor(args) => args.is_library_gos(),
+            Self::StartupMonitor(args) => args.runs_until_stopped(),
             _ => false,
         };
         let output = tokio::select! {

@@ -7,6 +7,8 @@ mod fetch;
 
 mod inspect;
 
+mod output;
+
 mod prune;
 
 mod restore;

@@ -12,14 +12,22 @@ use crate::Result;
 use crate::node::disk::{self, Context};
 use crate::node::{ManifestChange, ManifestDir, PodPaths, RevisionDir};
 
-/// Removes the revision directories whose numbers are `unwanted`, unless the live or the last good
-/// manifest uses them. The caller holds the lock.
-pub fn remove_revisions(paths: &PodPaths, unwanted: impl Fn(Revision) -> bool) -> Result<()> {
+/// Removes the revision directories whose numbers are `unwanted`, except `spared` and those that a
+/// manifest uses: any that the kubelet reads, or the last good one. The caller holds the lock.
+pub fn remove_revisions(
+    paths: &PodPaths,
+    spared: Option<RevisionDir>,
+    unwanted: impl Fn(Revision) -> bool,
+) -> Result<()> {
     let mut to_remove = paths.revision_dirs()?;
     let in_use = dirs_in_use(paths, &to_remove)?;
     // After an etcd restore a number can have two directories, and the one that is not in use is stale.
     let is_stale = |dir: &RevisionDir| in_use.iter().any(|used| used.revision == dir.revision);
-    to_remove.retain(|dir| !in_use.contains(dir) && (unwanted(dir.revision) || is_stale(dir)));
+    to_remove.retain(|dir| {
+        Some(dir) != spared.as_ref()
+            && !in_use.contains(dir)
+            && (unwanted(dir.revision) || is_stale(dir))
+    });
     if to_remove.is_empty() {
         return Ok(());
     }
@@ -44,13 +52,17 @@ fn dirs_in_use(paths: &PodPaths, dirs: &[RevisionDir]) -> Result<Vec<RevisionDir
                 .cloned(),
         );
     }
-    for manifest in last_good.iter().chain([&paths.live_manifest()]) {
-        let Some(bytes) = disk::read(manifest)? else {
+    let mut manifests: Vec<Vec<u8>> = ManifestDir::read(paths)?.into_bytes().collect();
+    for path in last_good.iter().chain([&paths.live_manifest()]) {
+        let Some(bytes) = disk::read(path)? else {
             continue;
         };
         if let Ok(pod) = Manifest::parse(&bytes) {
             in_use.extend(paths.revision_dir_of(&pod));
         }
+        manifests.push(bytes);
+    }
+    for bytes in manifests {
         // A manifest that was edited by hand may mount any revision, and need not even parse.
         let text = String::from_utf8_lossy(&bytes);
         for word in text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '.') {
@@ -102,7 +114,7 @@ impl Args {
             &manifest_dir,
         )?;
         let _lock = paths.lock().await?;
-        remove_revisions(&paths, |number| {
+        remove_revisions(&paths, None, |number| {
             number <= self.max_eligible_revision
                 && !self.protected_revisions.contains(&Some(number))
         })?;
@@ -123,7 +135,8 @@ pub async fn uninstall(args: &UninstallArgs) -> Result<String> {
     change.publish()?;
     disk::remove(&paths.last_good_link())?;
     disk::remove(&paths.installed_marker())?;
-    remove_revisions(&paths, |_| true)?;
+    disk::remove(&paths.failed_output())?;
+    remove_revisions(&paths, None, |_| true)?;
     Ok(String::new())
 }
 
@@ -146,7 +159,7 @@ mod tests {
     #[test]
     fn the_live_and_the_last_good_revision_stay() {
         let node = with_four_revisions();
-        remove_revisions(&node.paths, |_| true).unwrap();
+        remove_revisions(&node.paths, None, |_| true).unwrap();
         assert_eq!(node.revisions(), [2, 4]);
     }
 
@@ -158,7 +171,7 @@ mod tests {
             "{{ path: /r/web-pod-3-0123456789abcdef/volumes",
         )
         .unwrap();
-        remove_revisions(&node.paths, |_| true).unwrap();
+        remove_revisions(&node.paths, None, |_| true).unwrap();
         assert_eq!(node.revisions(), [2, 3]);
     }
 
@@ -166,7 +179,19 @@ mod tests {
     fn a_second_directory_of_a_revision_in_use_goes_even_if_its_number_is_wanted() {
         let node = with_four_revisions();
         std::fs::create_dir(node.paths.resource_dir.join("web-pod-4-ffffffffffffffff")).unwrap();
-        remove_revisions(&node.paths, |_| false).unwrap();
+        remove_revisions(&node.paths, None, |_| false).unwrap();
         assert_eq!(node.revisions(), [1, 2, 3, 4]);
+    }
+
+    #[test]
+    fn a_revision_that_a_manifest_of_another_name_uses_stays() {
+        let node = with_four_revisions();
+        std::fs::rename(
+            node.paths.live_manifest(),
+            node.paths.manifest_dir.join("earlier.yaml"),
+        )
+        .unwrap();
+        remove_revisions(&node.paths, None, |_| true).unwrap();
+        assert_eq!(node.revisions(), [2, 4]);
     }
 }

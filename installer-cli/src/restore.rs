@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use installer_api::Revision;
 use installer_api::manifest::{Manifest, items};
 use installer_api::protocol::names::is_pod_file;
-use installer_api::protocol::{Report, annotation};
+use installer_api::protocol::{InstallId, Report, annotation};
 use installer_api::resource::{OnFailure, Reason};
 use serde_json::Value;
 
@@ -32,6 +32,22 @@ impl SavedManifest {
     fn read(path: PathBuf) -> Result<Option<Self>> {
         Ok(read_manifest(&path)?.map(|pod| Self { path, pod }))
     }
+}
+
+/// Whether the startup monitor has already undone `install`, which was of `revision`.
+pub fn has_fallen_back(
+    paths: &PodPaths,
+    revision: Revision,
+    install: Option<InstallId>,
+) -> Result<bool> {
+    let (Some(live), Some(install)) = (read_manifest(&paths.live_manifest())?, install) else {
+        return Ok(false);
+    };
+    Ok(
+        live.annotation(annotation::INSTALL) == Some(&install.to_string())
+            && live.annotation(annotation::FALLBACK_FOR) == Some(&revision.to_string())
+            && live.annotation(annotation::FALLBACK_REASON) != Some(annotation::RESTORED_BY_HAND),
+    )
 }
 
 /// Goes back to the last good manifest, or says with [`Reason::Halted`] why not. The caller holds the lock.
@@ -231,7 +247,7 @@ impl Args {
             .unwrap_or("by-hand");
         let cause = FallbackCause {
             revision: running,
-            reason: "RestoredByHand",
+            reason: annotation::RESTORED_BY_HAND,
             message: "restored by hand with installer-cli restore",
         };
         put_back(paths, &manifests, saved, install_id, &cause)?;

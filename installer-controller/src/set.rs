@@ -61,6 +61,13 @@ impl Operator for StaticPodSets {
         let seconds = |count: i32| Duration::from_secs(count.try_into().unwrap_or(0));
         let annotation = |key: &str| metadata.annotations.as_ref()?.get(key);
         let policy = &mut desired.policy;
+        policy.debounce = seconds(spec.debounce_seconds);
+        policy.soak = spec
+            .canary
+            .as_ref()
+            .and_then(|canary| canary.soak_seconds)
+            .map(seconds);
+        policy.probation = seconds(spec.probation_seconds);
         policy.min_ready = spec.min_ready_seconds.map(seconds);
         policy.deadline = seconds(spec.progress_deadline_seconds);
         policy.on_failure = spec.on_failure;

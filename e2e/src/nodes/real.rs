@@ -125,9 +125,11 @@ impl Kubelets {
         let tunables = TUNABLES.map(|(key, value)| {
             format!("echo {value} > /run/tunable; mount --bind /run/tunable /proc/sys/{key}; rm /run/tunable\n")
         });
+        // The kubelet reports this ID, by which the controller knows of a reboot.
+        let boot_id = "cat /proc/sys/kernel/random/uuid > /run/boot_id; mount --bind /run/boot_id /proc/sys/kernel/random/boot_id";
         // An overlay on /etc gives /etc/kubernetes a mount point without making one on the host.
         write("init", format!(
-            "cd '{root}'; mount -t tmpfs tmpfs /run; mkdir /run/lock\n{}\
+            "cd '{root}'; mount -t tmpfs tmpfs /run; mkdir /run/lock; {boot_id}\n{}\
              mount -t overlay overlay -o lowerdir=/etc,upperdir=etc-upper,workdir=etc-work /etc; mkdir -p /etc/kubernetes
              for directory in etc/kubernetes var/lib var/log; do mount --bind $directory /$directory; done; mount --make-rshared /
              containerd --config containerd.toml &

@@ -14,7 +14,7 @@ use crate::files::{on_node, revision_directories};
 
 crate::scenarios! {
     Kubelets the_monitor_decides_on_the_node_and_falls_back,
-    Kubelets a_crashing_pod_falls_back_with_the_end_of_its_log,
+    Kubelets a_crashing_pod_falls_back_and_no_other_node_is_tried,
     Any halt_leaves_the_pod_and_auto_halts_when_data_is_at_risk,
     Any s09_an_installer_is_withdrawn_when_another_node_fails,
     Any s10_the_next_node_waits_for_unbroken_readiness,
@@ -47,27 +47,15 @@ fn index_page(web: &Web, index: usize) -> std::path::PathBuf {
         .join("volumes/config/index.html")
 }
 
-fn a_crashing_pod_falls_back_with_the_end_of_its_log(scene: &Scene) {
+fn a_crashing_pod_falls_back_and_no_other_node_is_tried(scene: &Scene) {
     let _controller = scene.controller();
-    scene.secret("key", &[("k", b"sesame-open")]);
     let web = Web::rolled_out(scene, hurried(300, json!({"maxUnavailable": 1})));
     let mut crashing = web.container(0);
-    crashing["command"] = json!(["sh", "-c", "echo bad flag, and $(cat /key/k); exit 3"]);
-    crashing["volumeMounts"] = json!([{"name": "key", "mountPath": "/key"}]);
-    web.patch_pod(json!({"containers": [crashing], "volumes": [{"name": "key", "secret": {"secretName": "key"}}]}));
-    wait_until("the crash", || {
-        web.mirror(0)["status"].to_string().contains("bad flag")
-    });
-    // The deadline is the installer's too, so it is shortened only once that has ended.
-    web.await_node(0, "its installer to end", |node| {
-        node.waiting_for
-            .as_ref()
-            .is_some_and(|what| what.contains("new pod"))
-    });
-    web.patch(json!({"progressDeadlineSeconds": 1}));
-    web.await_node(0, "the deadline", |node| node.last_failed_count.is_some());
-    web.patch(json!({"progressDeadlineSeconds": 300, "maxUnavailable": 3}));
-    web.await_degraded("OperandFailedFallback", "web: bad flag, and [secret]");
+    crashing["command"] = json!(["sh", "-c", "echo bad flag; exit 3"]);
+    web.patch_pod(json!({"containers": [crashing]}));
+    web.await_node(0, "the failure", |node| node.last_failed_count.is_some());
+    web.patch(json!({"maxUnavailable": 3}));
+    web.await_degraded("OperandFailedFallback", "exit code 3; it printed: bad flag");
     wait_until("the old pod", || web.pages() == ["one"; 3]);
     let node = web.node(0);
     assert_eq!(
@@ -88,7 +76,6 @@ fn a_crashing_pod_falls_back_with_the_end_of_its_log(scene: &Scene) {
             .all(|name| name.starts_with("installer-1") || name.ends_with("node-0"))
     });
 
-    web.publish("three");
     web.patch(json!({"template": web.set(json!({}))["spec"]["template"]}));
     assert!(!web.await_revision(3).is_condition_true("Degraded"));
 }
@@ -387,7 +374,7 @@ fn the_monitor_decides_on_the_node_and_falls_back(scene: &Scene) {
         live(&web, 1).annotation(annotation::FALLBACK_FOR).is_some()
     });
     let _controller = scene.controller();
-    web.await_degraded("OperandFailedFallback", "its log ends with: unknown flag");
+    web.await_degraded("OperandFailedFallback", "it printed: unknown flag");
     wait_until("the old pod", || web.page(1).as_deref() == Some("one"));
     assert_eq!(web.installers().len(), 2);
 }

@@ -14,6 +14,8 @@ mod node_root;
 mod openshift;
 mod operands;
 mod plugin;
+mod releases;
+mod revisions;
 mod rollout;
 mod status;
 mod takeover;
@@ -92,12 +94,14 @@ impl Scenario {
 fn main() {
     // The longest come first.
     let modules = [
+        releases::all,
         operands::all,
         lease::all,
         availability::all,
         broken_api::all,
         format_1::all,
         rollout::all,
+        revisions::all,
         openshift::all,
         takeover::all,
         plugin::all,

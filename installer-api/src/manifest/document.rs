@@ -12,7 +12,7 @@ use crate::text::one_line;
 pub const MAX_BYTES: usize = 10 << 20;
 /// How deeply YAML may nest. JSON may nest twice as deep.
 const MAX_DEPTH: usize = 64;
-/// How many values YAML may hold, counting those that aliases stand for.
+/// How many values a file may hold, counting those that aliases stand for.
 const MAX_VALUES: usize = 250_000;
 
 /// Reads every document of a YAML or JSON file by YAML 1.1's rules, as Kubernetes does.
@@ -28,6 +28,10 @@ pub fn lenient_documents(bytes: &[u8]) -> Result<Vec<Value>, ManifestError> {
 fn read(bytes: &[u8], duplicates: DuplicateKeyPolicy) -> Result<Vec<Value>, ManifestError> {
     if bytes.len() > MAX_BYTES {
         return Err(ManifestError::TooLarge);
+    }
+    // A value takes far more memory than its text, so JSON's are counted before any is built.
+    if bytes.trim_ascii_start().starts_with(b"{") && json_values(bytes) > MAX_VALUES {
+        return Err(ManifestError::TooManyValues(MAX_VALUES));
     }
     // The kubelet reads JSON as JSON, which allows characters that YAML does not.
     if let Ok(document @ Value::Object(_)) = serde_json::from_slice(bytes) {
@@ -50,6 +54,22 @@ fn read(bytes: &[u8], duplicates: DuplicateKeyPolicy) -> Result<Vec<Value>, Mani
         .into_iter()
         .filter(|document| !document.is_null())
         .collect())
+}
+
+/// Each value in JSON but the outermost follows a comma or an opening bracket that is outside any string.
+fn json_values(bytes: &[u8]) -> usize {
+    let mut count = 0;
+    let mut is_in_string = false;
+    let mut bytes = bytes.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 /// A value as YAML.

@@ -9,6 +9,9 @@ pub enum ManifestError {
     /// It is not YAML or JSON, or passes a limit. The parser's own error is dropped, since it can hold the file's text.
     #[error("it cannot be read as YAML or JSON: {0}")]
     Syntax(String),
+    /// It holds more values than this.
+    #[error("it holds more than {0} values, which no pod needs; check that it is the right file")]
+    TooManyValues(usize),
     /// It holds no document, or several.
     #[error("it holds {0} documents; a manifest holds exactly one Pod")]
     Documents(usize),

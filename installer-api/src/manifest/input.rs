@@ -29,6 +29,15 @@ impl InputKind {
     pub fn describe(self, name: &str) -> String {
         format!("{}/{name}", self.plural().trim_end_matches('s'))
     }
+
+    /// Reads what [`Self::describe`] writes.
+    pub fn parse_object(text: &str) -> Option<(Self, &str)> {
+        match text.split_once('/')? {
+            ("configmap", name) => Some((Self::ConfigMap, name)),
+            ("secret", name) => Some((Self::Secret, name)),
+            _ => None,
+        }
+    }
 }
 
 /// A ConfigMap or Secret that the pod reads.
@@ -143,11 +152,6 @@ impl Content {
                 .map(|(key, value)| (key.as_str(), value.0.as_slice())),
         )
         .collect()
-    }
-
-    /// Whether two objects give the same files. An absent one is the same as an empty one.
-    pub fn same(left: Option<&Self>, right: Option<&Self>) -> bool {
-        left.map(Self::files).unwrap_or_default() == right.map(Self::files).unwrap_or_default()
     }
 }
 

@@ -132,6 +132,31 @@ impl Manifest {
         }
     }
 
+    /// The longest that a container can go on running, once Ready, with a liveness probe that never passes.
+    pub fn time_to_fail_liveness(&self) -> Option<Duration> {
+        let time_to_fail = |(_, container): (String, &Value)| {
+            let probe = container["livenessProbe"].as_object()?;
+            // Kubernetes gives a field that is 0 its default.
+            let field = |name: &str, default: u32| {
+                let given = probe
+                    .get(name)
+                    .and_then(Value::as_u64)
+                    .filter(|given| *given > 0);
+                given.map_or(default, |given| u32::try_from(given).unwrap_or(u32::MAX))
+            };
+            let interval = field("periodSeconds", 10).max(field("timeoutSeconds", 1));
+            let until_killed = interval
+                .saturating_mul(field("failureThreshold", 3))
+                .saturating_add(field("initialDelaySeconds", 0));
+            let grace_period = match field("terminationGracePeriodSeconds", 0) {
+                0 => self.grace_period(),
+                seconds => Duration::from_secs(seconds.into()),
+            };
+            Some(Duration::from_secs(until_killed.into()) + grace_period)
+        };
+        self.containers().filter_map(time_to_fail).max()
+    }
+
     /// One label.
     pub fn label(&self, key: &str) -> Option<&str> {
         self.0["metadata"]["labels"][key].as_str()

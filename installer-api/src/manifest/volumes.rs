@@ -1,12 +1,12 @@
 //! How a pod template's `configMap` and `secret` volumes become files on the node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Content, Input, InputKind, Manifest, ManifestError, items, references};
+use super::{Input, InputKind, Manifest, ManifestError, items, references};
 use crate::text::{file_name, object_name};
 
 /// The most ConfigMaps and Secrets that one template may mount.
@@ -134,27 +134,26 @@ impl Volume {
         })
     }
 
-    /// The volume's files, each with its mode, given what the input holds.
+    /// The volume's files, given the keys that its input has. Each has the key that fills it, and its mode.
     pub fn files<'a>(
         &self,
-        content: Option<&'a Content>,
-    ) -> Result<BTreeMap<PathBuf, (&'a [u8], u32)>, ManifestError> {
-        let keys = content.map(Content::files).unwrap_or_default();
+        keys: &BTreeSet<&'a str>,
+    ) -> Result<BTreeMap<PathBuf, (&'a str, u32)>, ManifestError> {
         let wrong = |problem: String| ManifestError::field(&self.field, problem);
         let mut files = BTreeMap::new();
         if self.items.is_empty() {
-            for (key, bytes) in keys {
+            for key in keys {
                 let name = file_name(key).map_err(|error| wrong(error.to_string()))?;
-                files.insert(name.into(), (bytes, self.default_mode));
+                files.insert(name.into(), (*key, self.default_mode));
             }
             return Ok(files);
         }
         for item in &self.items {
             match keys.get(item.key.as_str()) {
-                Some(bytes) => {
+                Some(key) => {
                     files.insert(
                         normalize(&item.path),
-                        (*bytes, item.mode.unwrap_or(self.default_mode)),
+                        (*key, item.mode.unwrap_or(self.default_mode)),
                     );
                 }
                 None if self.input.optional => {}
@@ -186,6 +185,9 @@ impl Manifest {
     /// directory below `dir`.
     pub fn with_volumes_from(self, volumes: &[Volume], dir: &Path) -> Result<Self, ManifestError> {
         let find = |entry: &Value| volumes.iter().find(|volume| entry["name"] == volume.name);
+        let has_secret = volumes
+            .iter()
+            .any(|volume| volume.input.kind == InputKind::Secret);
         let pod = self.edit(|pod| {
             for entry in entries_mut(&mut pod["spec"], "volumes") {
                 if let Some(Volume { name, .. }) = find(entry) {
@@ -201,8 +203,9 @@ impl Manifest {
                             mount["readOnly"] = true.into();
                         }
                     }
-                    // This lets the status quote the log of a container that crashes.
-                    if container["terminationMessagePolicy"].is_null() {
+                    // `kubectl describe` then shows the end of a crashed container's output, which
+                    // must stay out of the API if it could hold a Secret.
+                    if !has_secret && container["terminationMessagePolicy"].is_null() {
                         container["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
                     }
                 }

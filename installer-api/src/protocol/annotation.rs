@@ -10,6 +10,12 @@ pub const DIRECTORY: &str = "staticpod.dev/folder";
 pub const DIGEST: &str = "staticpod.dev/digest";
 /// On a manifest: a startup monitor watches this pod.
 pub const MONITORED: &str = "staticpod.dev/monitored";
+/// On a set's manifest: a hash of `forceRedeploymentReason`, so that a forced restart changes the pod.
+pub const REDEPLOYED: &str = "staticpod.dev/redeployed";
+/// On an installer pod: the image that the controller was told to use, whatever a hook made of it.
+pub const INSTALLER_IMAGE: &str = "staticpod.dev/installer-image";
+/// On a revision's copy of the pod's ConfigMap: its [`SharedCopies`](super::SharedCopies).
+pub const SHARED_COPIES: &str = "staticpod.dev/shared-copies";
 /// On an installer pod: the UID of the node that it was created for.
 pub const NODE_UID: &str = "staticpod.dev/node-uid";
 /// On an installer pod: the grace period of the pod that it replaces, in seconds.
@@ -26,6 +32,8 @@ pub const READY: &str = "operator.openshift.io/revision-ready";
 pub const FALLBACK_FOR: &str = "startup-monitor.static-pods.openshift.io/fallback-for-revision";
 /// On a restored manifest: one word for how that revision failed.
 pub const FALLBACK_REASON: &str = "startup-monitor.static-pods.openshift.io/fallback-reason";
+/// The value of [`FALLBACK_REASON`] after `installer-cli restore`.
+pub const RESTORED_BY_HAND: &str = "RestoredByHand";
 /// On a restored manifest: the same in a sentence.
 pub const FALLBACK_MESSAGE: &str = "startup-monitor.static-pods.openshift.io/fallback-message";
 /// On a manifest: the prefix of what kubeadm records about that one node.

@@ -48,6 +48,12 @@ pub struct LayoutRules {
     /// Copies keep their source's labels, annotations and type. Otherwise they hold only its data and
     /// are immutable, since a GitOps tool would prune any object that carried its labels.
     pub copies_metadata: bool,
+    /// A revision stores only the inputs that have changed, and shares the other copies with earlier
+    /// revisions. Otherwise it has a copy of each, since library-go finds them by the revision's number.
+    pub shares_copies: bool,
+    /// A node that already runs a revision's pod and files is not restarted. In library-go's layout,
+    /// the revision's number is part of the pod.
+    pub keeps_unchanged_pods: bool,
     /// History limits also count back from each node's own revisions, and not only from the latest.
     pub keeps_history_per_node: bool,
     /// The installer records an event for its own outcome. Otherwise only the controller does.
@@ -66,6 +72,8 @@ const SET: LayoutRules = LayoutRules {
     keeps_kubeadm_annotations: true,
     rejects_unknown_fields: true,
     copies_metadata: false,
+    shares_copies: true,
+    keeps_unchanged_pods: true,
     keeps_history_per_node: false,
     installer_records_outcome: false,
     hashes_directory_names: true,
@@ -79,6 +87,8 @@ const LIBRARY_GO: LayoutRules = LayoutRules {
     keeps_kubeadm_annotations: false,
     rejects_unknown_fields: false,
     copies_metadata: true,
+    shares_copies: false,
+    keeps_unchanged_pods: false,
     keeps_history_per_node: true,
     installer_records_outcome: true,
     hashes_directory_names: false,

@@ -3,6 +3,7 @@
 
 pub mod annotation;
 mod args;
+mod exits;
 mod flags;
 mod layout;
 pub mod names;
@@ -11,9 +12,12 @@ mod report;
 mod request;
 mod revision;
 mod seal;
+mod shared_copies;
+mod summary;
 mod wanted;
 
 pub use self::args::{CertLists, InputLists, InstallArgs, UninstallArgs};
+pub use self::exits::Exits;
 pub use self::flags::{go_duration, non_empty_path, optional_path, to_flags};
 pub use self::layout::{Layout, LayoutRules};
 pub use self::names::Names;
@@ -25,4 +29,6 @@ pub use self::request::{
 pub use self::revision::{
     InputChange, Lookup, ReadObject, RevisionMarker, Snapshot, SnapshotError,
 };
+pub use self::shared_copies::SharedCopies;
+pub use self::summary::Summary;
 pub use self::wanted::{Attempt, NotWanted};

@@ -7,6 +7,8 @@ use crate::text::{canonical_number, short_hash};
 pub const MANIFEST_DIR: &str = "/etc/kubernetes/manifests";
 /// Where revisions are kept on a node, unless told otherwise.
 pub const RESOURCE_DIR: &str = "/etc/kubernetes/static-pod-resources";
+/// Where the kubelet keeps containers' output, unless told otherwise.
+pub const POD_LOG_DIR: &str = "/var/log/pods";
 /// The binary that runs on nodes. The installer's image has it on its PATH.
 pub const INSTALLER_BINARY: &str = "installer-cli";
 /// The key of the pod's manifest in its ConfigMap.
@@ -123,9 +125,26 @@ pub fn monitor(pod: &str) -> String {
     format!("{pod}-startup-monitor")
 }
 
+/// Whether a mirror pod's name is that of a startup monitor.
+pub fn is_monitor_mirror(name: &str) -> bool {
+    name.contains("-startup-monitor-")
+}
+
 /// The file name of that monitor's manifest, which is also its key in the pod's ConfigMap.
 pub fn monitor_manifest(pod: &str) -> String {
     format!("{}-pod.yaml", monitor(pod))
+}
+
+/// Whether the reason for which a container waits is that its image cannot be had.
+pub fn is_image_error(reason: &str) -> bool {
+    matches!(
+        reason,
+        "ErrImagePull"
+            | "ImagePullBackOff"
+            | "ErrImageNeverPull"
+            | "ImageInspectError"
+            | "InvalidImageName"
+    )
 }
 
 /// Whether a key of the pod's ConfigMap, or a file, is named as library-go names a manifest.

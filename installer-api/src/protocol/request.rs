@@ -33,6 +33,14 @@ pub struct InstallId {
 }
 
 impl InstallId {
+    /// The ID of the attempt before this one.
+    pub fn previous(&self) -> Option<Self> {
+        Some(Self {
+            revision_uid: self.revision_uid.clone(),
+            attempt: self.attempt.checked_sub(1)?,
+        })
+    }
+
     /// Reads the annotation. An install that this controller did not request has another form.
     pub fn parse(annotation: &str) -> Option<Self> {
         let (uid, attempt) = annotation.rsplit_once('.')?;
@@ -82,6 +90,8 @@ pub struct Peers {
 pub struct MonitorRequest {
     /// The image that holds `installer-cli`.
     pub image: String,
+    /// How long the pod must then run with no restart, before the monitor stops watching it.
+    pub soak_seconds: u64,
     /// How long the new pod has. The installer adds the grace period of the pod that it replaces.
     pub deadline_seconds: u64,
     /// The node's address, for a probe that names no host.
@@ -101,8 +111,18 @@ pub struct InstallRequest {
     pub mode: InstallMode,
     /// The API path of the resource whose status must still target this attempt.
     pub owner: Option<String>,
-    /// The node's current revision. A live manifest of that revision becomes the last good one.
+    /// The revision of the pod that last became available here. A live manifest of that revision becomes
+    /// the last good one.
     pub current: Option<Revision>,
+    /// That revision has failed, or has not passed its soak. It then replaces no other last good manifest.
+    #[serde(default)]
+    pub is_current_unproven: bool,
+    /// The running pod is Ready, so it may stay if it already has this revision's pod and files.
+    #[serde(default)]
+    pub may_keep_pod: bool,
+    /// The pod reads no Secret, so a report may quote its output.
+    #[serde(default)]
+    pub may_quote_output: bool,
     /// The revisions whose directories stay on the node. `None` keeps them all.
     pub keep: Option<Vec<Revision>>,
     /// Whether falling back is allowed.

@@ -9,7 +9,7 @@ use kube::core::ObjectMeta;
 use serde_json::{Map, Value};
 
 use super::names::{POD_KEY, REDEPLOY_KEY};
-use super::{Layout, annotation};
+use super::{Layout, SharedCopies, Summary, annotation};
 use crate::Revision;
 use crate::manifest::{Content, Input, InputKind, Manifest, ManifestError};
 
@@ -44,7 +44,7 @@ impl From<&ObjectMeta> for RevisionMarker {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Lookup {
     /// It holds this.
-    Found(Arc<Content>),
+    Found(Arc<Summary>),
     /// It does not exist.
     Absent,
     /// The API server cannot return it, for this cause. A lost encryption key does that.
@@ -53,9 +53,9 @@ pub enum Lookup {
 
 impl Lookup {
     /// What the object holds, if it was found.
-    pub fn content(&self) -> Option<&Content> {
+    pub fn summary(&self) -> Option<&Summary> {
         match self {
-            Self::Found(content) => Some(content),
+            Self::Found(summary) => Some(summary),
             Self::Absent | Self::Unreadable(_) => None,
         }
     }
@@ -63,7 +63,9 @@ impl Lookup {
 
 impl From<Option<Content>> for Lookup {
     fn from(content: Option<Content>) -> Self {
-        content.map_or(Self::Absent, |content| Self::Found(Arc::new(content)))
+        content.map_or(Self::Absent, |content| {
+            Self::Found(Arc::new(Summary::from(&content)))
+        })
     }
 }
 
@@ -91,6 +93,8 @@ pub struct Snapshot {
     pub pod: Manifest,
     /// Each input, the pod's own ConfigMap included.
     pub inputs: BTreeMap<Input, Lookup>,
+    /// The inputs whose copies were stored by earlier revisions.
+    pub shared: SharedCopies,
 }
 
 impl Snapshot {
@@ -100,9 +104,19 @@ impl Snapshot {
         revision: Revision,
         read: ReadObject,
     ) -> Result<Self, SnapshotError> {
+        let names = &layout.names;
+        let configmap = read(
+            InputKind::ConfigMap,
+            &names.copy(&layout.pod_input.name, revision),
+        );
+        let shared = configmap
+            .summary()
+            .map(|summary| SharedCopies::of(&summary.metadata))
+            .unwrap_or_default();
         let mut read_copy =
-            |input: &Input| read(input.kind, &layout.names.copy(&input.name, revision));
-        Self::read(layout, read_copy(&layout.pod_input), &mut read_copy)
+            |input: &Input| read(input.kind, &shared.copy_name(names, input, revision));
+        let snapshot = Self::read(layout, configmap, &mut read_copy)?;
+        Ok(Self { shared, ..snapshot })
     }
 
     /// Reads the pod from its ConfigMap, and its inputs as they are now.
@@ -121,7 +135,7 @@ impl Snapshot {
     ) -> Result<Self, SnapshotError> {
         let pod = Manifest::from_template(template, namespace, name)?;
         let text = BTreeMap::from([(POD_KEY.into(), format!("{:#}\n", pod.value()))]);
-        let configmap = Lookup::Found(Arc::new(Content {
+        let configmap = Lookup::from(Some(Content {
             text,
             ..Content::default()
         }));
@@ -137,7 +151,7 @@ impl Snapshot {
     ) -> Result<Self, SnapshotError> {
         let pod_input = layout.pod_input.clone();
         let text = match &configmap {
-            Lookup::Found(content) => content.text.get(POD_KEY),
+            Lookup::Found(summary) => summary.pod_text(POD_KEY),
             Lookup::Absent => return Err(SnapshotError::MissingInput(pod_input)),
             Lookup::Unreadable(cause) => {
                 return Err(SnapshotError::UnreadableInput(pod_input, cause.clone()));
@@ -159,7 +173,11 @@ impl Snapshot {
             }
         }
         inputs.insert(pod_input, configmap);
-        Ok(Self { pod, inputs })
+        Ok(Self {
+            pod,
+            inputs,
+            shared: SharedCopies::default(),
+        })
     }
 
     /// Puts `forceRedeploymentReason` in the pod's ConfigMap, so that a change of it makes a revision.
@@ -168,18 +186,16 @@ impl Snapshot {
             return;
         };
         if !reason.is_empty() {
-            Arc::make_mut(configmap)
-                .text
-                .insert(REDEPLOY_KEY.into(), reason.into());
+            Arc::make_mut(configmap).set_pod_text(REDEPLOY_KEY, Some(reason));
         } else if layout.rules.is_owned_by_resource {
             // A pinned revision may hold an earlier reason. In library-go's layout the key stays,
             // because the operator that renders the ConfigMap may set it.
-            Arc::make_mut(configmap).text.remove(REDEPLOY_KEY);
+            Arc::make_mut(configmap).set_pod_text(REDEPLOY_KEY, None);
         }
     }
 
     /// What the object behind `input` holds, whether the snapshot has it as optional or as required.
-    pub fn content_of(&self, input: &Input) -> Option<&Content> {
+    pub fn summary_of(&self, input: &Input) -> Option<&Summary> {
         let other = Input {
             optional: !input.optional,
             ..input.clone()
@@ -187,7 +203,21 @@ impl Snapshot {
         self.inputs
             .get(input)
             .or_else(|| self.inputs.get(&other))?
-            .content()
+            .summary()
+    }
+
+    /// Uses the copies of the stored revision `number` for the inputs that it has the same content for.
+    pub fn share_copies_of(&mut self, layout: &Layout, number: Revision, stored: &Self) {
+        for (input, lookup) in &self.inputs {
+            if layout.rules.shares_copies
+                && *input != layout.pod_input
+                && let (Some(wanted), Some(copy)) = (lookup.summary(), stored.summary_of(input))
+                && Summary::same(Some(wanted), Some(copy))
+            {
+                self.shared
+                    .insert(input, stored.shared.stored_by(input).unwrap_or(number));
+            }
+        }
     }
 
     /// The first input that the API server cannot return, with the cause.
@@ -208,7 +238,7 @@ impl Snapshot {
             let has_changed = match (before, now) {
                 (Lookup::Unreadable(_), _) | (_, Lookup::Unreadable(_)) => false,
                 (Lookup::Absent, _) if !input.optional => true,
-                _ => !Content::same(before.content(), now.content()),
+                _ => !Summary::same(before.summary(), now.summary()),
             };
             if has_changed {
                 changes.push(InputChange {
@@ -259,12 +289,12 @@ impl FromStr for InputChange {
         else {
             return Err(());
         };
-        let mut input = match object.split_once('/') {
-            Some(("configmap", name)) => Input::config_map(name),
-            Some(("secret", name)) => Input::secret(name),
-            _ => return Err(()),
+        let (kind, name) = InputKind::parse_object(object).ok_or(())?;
+        let input = Input {
+            kind,
+            name: name.into(),
+            optional: need == "optional",
         };
-        input.optional = need == "optional";
         Ok(Self {
             input,
             is_new: verb == "has been created",

@@ -10,6 +10,6 @@ pub use self::event::Event;
 pub use self::openshift::OperatorKind;
 pub use self::reason::Reason;
 pub use self::set::{
-    Backoff, BackoffError, DeletionPolicy, OnFailure, StaticPodSet, StaticPodSetSpec, crd,
+    Backoff, BackoffError, Canary, DeletionPolicy, OnFailure, StaticPodSet, StaticPodSetSpec, crd,
 };
 pub use self::status::{Condition, NodeStatus, RevisionPhase, RevisionStatus, Status};

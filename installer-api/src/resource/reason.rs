@@ -31,6 +31,11 @@ pub enum Reason {
     Halted,
     /// The pod of a node that was done is gone, or is not the one that was installed.
     OperandMissing,
+    /// The node had finished with a revision that has since failed, here or on another node, and is to fall back.
+    RollbackPending,
+    /// Not a failure: the node already runs the revision's pod and files. The installer's message is the
+    /// digest of the manifest that it left in place.
+    Unchanged,
 }
 
 impl Reason {
@@ -38,8 +43,17 @@ impl Reason {
     pub fn is_pod_failure(self) -> bool {
         matches!(
             self,
-            Self::OperandFailed | Self::OperandFailedFallback | Self::FallbackFailed | Self::Halted
+            Self::OperandFailed
+                | Self::OperandFailedFallback
+                | Self::FallbackFailed
+                | Self::Halted
+                | Self::RollbackPending
         )
+    }
+
+    /// Whether the node has yet to go back, even if its `currentRevision` is the revision that failed.
+    pub fn awaits_rollback(self) -> bool {
+        matches!(self, Self::RollbackPending | Self::FallbackFailed)
     }
 
     /// The reason with this name.

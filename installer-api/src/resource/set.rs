@@ -42,6 +42,17 @@ pub struct StaticPodSetSpec {
         "message": "must be at least 1, or a percentage from 1% to 100%",
     }]))]
     pub max_unavailable: IntOrString,
+    /// How long the template and its inputs must stay unchanged before a revision is created from them. 0 creates one for each change, and also turns off the rate limit for a busy input.
+    #[serde(default = "default_debounce")]
+    #[schemars(range(min = 0, max = 3600))]
+    pub debounce_seconds: i32,
+    /// How the first node proves a revision before the others get it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary: Option<Canary>,
+    /// How long after its rollout a revision that starts to fail is still rolled back on every node.
+    #[serde(default = "default_probation")]
+    #[schemars(range(min = 0))]
+    pub probation_seconds: i32,
     /// How long a new pod must stay Ready before its node is done. The default is 0, or 10 if a container has no readiness probe.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
@@ -50,7 +61,7 @@ pub struct StaticPodSetSpec {
     #[serde(default = "default_deadline")]
     #[schemars(range(min = 1))]
     pub progress_deadline_seconds: i32,
-    /// What a node does when its new pod misses the deadline. Fallback returns to the last good revision, and Halt leaves the pod. Auto falls back, unless an image changed and the pod has a writable hostPath.
+    /// What a node does when its new pod crashes again and again, is refused by the kubelet or misses the deadline. Fallback returns to the last good revision, and Halt leaves the pod. Auto falls back, unless an image changed and the pod has a writable hostPath.
     #[serde(default)]
     pub on_failure: OnFailure,
     /// Whether the node checks a new pod and falls back by itself, with no API server. The default is true for a system-node-critical pod on the host network with an httpGet or tcpSocket probe.
@@ -81,7 +92,7 @@ pub struct StaticPodSetSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 256))]
     pub version: Option<String>,
-    /// How many of the newest revisions to keep, beside those that nodes still need.
+    /// How many revisions to keep, beside those that nodes still need. Revisions that never ran are dropped first, and stable ones last.
     #[serde(default = "default_history")]
     #[schemars(range(min = 1, max = 1000))]
     pub revision_history_limit: i32,
@@ -96,6 +107,16 @@ pub struct StaticPodSetSpec {
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     #[schemars(schema_with = "free_form")]
     pub unsupported_config_overrides: Map<String, Value>,
+}
+
+/// How the first node proves a revision before the others get it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Canary {
+    /// How long the first node's pod must stay Ready with no restart. The default is 30, or as long as a liveness probe needs to stop the pod if that is longer. 0 turns the canary off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub soak_seconds: Option<i32>,
 }
 
 /// What a node does when its new pod fails.
@@ -185,6 +206,14 @@ fn one() -> IntOrString {
     IntOrString::Int(1)
 }
 
+fn default_debounce() -> i32 {
+    1
+}
+
+fn default_probation() -> i32 {
+    600
+}
+
 fn default_deadline() -> i32 {
     300
 }
@@ -216,6 +245,7 @@ pub fn crd() -> Value {
         column("Ready", "integer", ".status.availableNodes"),
         condition("Progressing"),
         condition("Degraded"),
+        condition("Pinned"),
         column("Age", "date", ".metadata.creationTimestamp"),
     ]);
     let schema = &mut version["schema"]["openAPIV3Schema"];

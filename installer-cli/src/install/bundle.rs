@@ -1,16 +1,16 @@
-//! Turns a revision's inputs into its files and manifests. Nothing here touches the disk.
+//! Turns a revision's inputs into its files and manifests. Nothing here changes the node.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use installer_api::manifest::{Content, Manifest, ManifestError};
-use installer_api::protocol::names::{self, POD_KEY};
+use installer_api::manifest::{Content, Input, Manifest, ManifestError, Volume};
+use installer_api::protocol::names::{self, POD_KEY, REDEPLOY_KEY};
 use installer_api::protocol::{InstallArgs, Report, annotation};
 use installer_api::resource::Reason;
 use installer_api::text::{manifest_name, short_hash};
 
 use crate::Result;
-use crate::fetch::{Fetched, content_of};
+
 use crate::node::tree::{FileFormat, Tree, input_dir};
 use crate::node::{PodPaths, RevisionDir};
 
@@ -78,61 +78,107 @@ impl PodConfigMap<'_> {
     }
 }
 
-/// One revision, as it will be on the node.
-pub struct Bundle<'a> {
-    pub dir: RevisionDir,
-    pub files: Tree<'a>,
-    pub main: Manifest,
-    /// Further pods, by file name.
-    pub extra_pods: Vec<(String, Manifest)>,
+/// A revision whose inputs are arriving.
+pub struct BundleBuilder<'a> {
+    configmap: &'a PodConfigMap<'a>,
+    pod: Manifest,
+    volumes: Vec<Volume>,
+    files: Tree,
+    input_uids: Vec<Option<String>>,
 }
 
-impl<'a> Bundle<'a> {
-    /// `pod` is the ConfigMap's `pod.yaml`, and `inputs` are the revision's other copies.
-    pub fn new(configmap: &PodConfigMap, pod: Manifest, inputs: &'a Fetched) -> Result<Self> {
-        let PodConfigMap { args, paths, .. } = configmap;
-        let layout = &paths.layout;
-        let invalid = |error| configmap.invalid(POD_KEY, error);
-        let mut files = Tree::default();
-        for input in layout.listed_inputs() {
-            if let Some(content) = content_of(inputs, input) {
-                files.add_object(
-                    &input_dir(input),
-                    input.kind,
-                    content,
-                    &configmap.file_format(),
-                )?;
-            }
-        }
-
+impl<'a> BundleBuilder<'a> {
+    /// `pod` is the ConfigMap's `pod.yaml`.
+    pub fn new(configmap: &'a PodConfigMap, pod: Manifest) -> Result<Self> {
+        let layout = &configmap.paths.layout;
+        let mut files = Tree::new(&configmap.paths.resource_dir);
         files.group = layout.file_group(&pod);
-        let group_bits = if files.group.is_some() { 0o440 } else { 0 };
-        let volumes = layout.volumes(&pod).map_err(invalid)?;
-        for volume in &volumes {
-            let volume_dir = Path::new("volumes").join(&volume.name);
-            files.add_dir(&volume_dir);
-            for (path, (bytes, mode)) in volume
-                .files(content_of(inputs, &volume.input))
-                .map_err(invalid)?
-            {
-                files.add_file(volume_dir.join(path), bytes, mode | group_bits);
-            }
-        }
-
-        let dir = paths.new_revision_dir(args.revision, &fingerprint(&pod, inputs));
-        let extra_pods = configmap.extra_pods(&pod)?;
-        let volumes_dir = paths.resource_dir.join(&dir.name).join("volumes");
-        let main = layout
-            .render(pod, args.revision, &volumes_dir)
-            .map_err(invalid)?;
         Ok(Self {
-            dir,
+            volumes: layout
+                .volumes(&pod)
+                .map_err(|error| configmap.invalid(POD_KEY, error))?,
+            configmap,
+            pod,
             files,
-            main,
-            extra_pods,
+            input_uids: Vec::new(),
         })
     }
 
+    /// Adds the files of one input. `None` is an optional one that is absent.
+    pub fn add(&mut self, input: &Input, content: Option<&Content>) -> Result<()> {
+        let configmap = self.configmap;
+        self.input_uids
+            .extend(content.map(|content| content.metadata.uid.clone()));
+        let mut listed = configmap.paths.layout.listed_inputs().iter();
+        if let Some(content) = content
+            && listed.any(|other| other.is_same_object(input))
+        {
+            self.files.add_object(
+                &input_dir(input),
+                input.kind,
+                content,
+                &configmap.file_format(),
+            )?;
+        }
+
+        let values = content.map(Content::files).unwrap_or_default();
+        let group_bits = if self.files.group.is_some() { 0o440 } else { 0 };
+        for volume in self
+            .volumes
+            .iter()
+            .filter(|volume| volume.input.is_same_object(input))
+        {
+            let volume_dir = Path::new("volumes").join(&volume.name);
+            self.files.add_dir(&volume_dir);
+            let files = volume.files(&values.keys().copied().collect());
+            for (path, (key, mode)) in files.map_err(|error| configmap.invalid(POD_KEY, error))? {
+                let bytes = values.get(key).copied().unwrap_or_default();
+                self.files
+                    .add_file(volume_dir.join(path), bytes, mode | group_bits)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<Bundle> {
+        let PodConfigMap {
+            args,
+            paths,
+            content,
+        } = self.configmap;
+        // This tells apart revisions that share a number. It shows in the mirror pod, where a hash of a
+        // Secret's content would let anyone test guesses at it, so an input counts by its UID.
+        let fingerprint = serde_json::json!([self.pod.digest(), self.input_uids]).to_string();
+        let dir = paths.new_revision_dir(args.revision, &short_hash(fingerprint.as_bytes()));
+        let extra_pods = self.configmap.extra_pods(&self.pod)?;
+        let volumes_dir = paths.resource_dir.join(&dir.name).join("volumes");
+        let main = paths.layout.render(self.pod, args.revision, &volumes_dir);
+        let reason = content
+            .text
+            .get(REDEPLOY_KEY)
+            .filter(|_| paths.layout.rules.keeps_unchanged_pods);
+        Ok(Bundle {
+            dir,
+            files: self.files,
+            main: main.map_err(|error| self.configmap.invalid(POD_KEY, error))?,
+            extra_pods,
+            redeployed: reason.map(|reason| short_hash(reason.as_bytes())),
+        })
+    }
+}
+
+/// One revision, as it will be on the node.
+pub struct Bundle {
+    pub dir: RevisionDir,
+    pub files: Tree,
+    pub main: Manifest,
+    /// Further pods, by file name.
+    pub extra_pods: Vec<(String, Manifest)>,
+    /// A hash of the reason for the last forced restart.
+    pub redeployed: Option<String>,
+}
+
+impl Bundle {
     /// Carries over what kubeadm recorded about this node, which a template for all nodes cannot hold.
     pub fn keep_kubeadm_annotations(&mut self, live: &Manifest) {
         for (key, value) in live.value()["metadata"]["annotations"]
@@ -157,6 +203,9 @@ impl<'a> Bundle<'a> {
             // A template that was copied from a live manifest brings that install's annotations along.
             pod.drop_annotations(annotation::is_added_by_installer);
             pod.set_annotation(annotation::DIRECTORY, &self.dir.name);
+            if let Some(hash) = &self.redeployed {
+                pod.set_annotation(annotation::REDEPLOYED, hash);
+            }
             if is_monitored {
                 pod.set_annotation(annotation::MONITORED, true);
             }
@@ -168,29 +217,9 @@ impl<'a> Bundle<'a> {
     }
 }
 
-/// Tells apart revisions that share a number.
-///
-/// The directory's name shows in the mirror pod, where a hash of a Secret's content would let anyone
-/// test guesses at it. So an input counts by its UID and resourceVersion.
-fn fingerprint(pod: &Manifest, inputs: &Fetched) -> String {
-    let objects = inputs
-        .iter()
-        .filter_map(|(_, content)| content.as_ref())
-        .map(|content| &content.metadata);
-    let versions: Vec<_> = objects
-        .map(|object| (&object.uid, &object.resource_version))
-        .collect();
-    short_hash(
-        serde_json::json!([pod.digest(), versions])
-            .to_string()
-            .as_bytes(),
-    )
-}
-
 #[cfg(test)]
 mod tests {
     use clap::Parser;
-    use installer_api::manifest::Input;
     use serde_json::json;
 
     use super::*;
@@ -226,11 +255,12 @@ mod tests {
             paths: &paths,
             content: content(pod_files),
         };
-        let inputs = vec![(
-            Input::config_map("config"),
-            Some(content(&[("a", "REVISION on NODE_ENVVAR_NAME")])),
-        )];
-        let bundle = Bundle::new(&configmap, configmap.manifest(POD_KEY)?, &inputs)?;
+        let mut builder = BundleBuilder::new(&configmap, configmap.manifest(POD_KEY)?)?;
+        builder.add(
+            &Input::config_map("config"),
+            Some(&content(&[("a", "REVISION on NODE_ENVVAR_NAME")])),
+        )?;
+        let bundle = builder.finish()?;
         let dir = paths.resource_dir.join(&bundle.dir.name);
         bundle.files.write(&dir, 0o700)?;
         Ok((bundle.main, dir))

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use installer_api::Revision;
+use installer_api::protocol::InstallRequest;
 use installer_api::protocol::names::is_pod_file;
 use installer_api::resource::Event;
 
@@ -79,9 +80,11 @@ impl<'a> StagedInstall<'a> {
     }
 
     /// Puts files in place before the manifests that use them, so that a crash leaves a whole pod.
-    ///
-    /// `current` is the last revision that the controller saw become available on this node.
-    pub fn publish(self, takeover: Takeover, current: Option<Revision>) -> Result<Vec<Event>> {
+    pub fn publish(
+        self,
+        takeover: Takeover,
+        request: Option<&InstallRequest>,
+    ) -> Result<Vec<Event>> {
         let paths = self.paths;
         // Step 4 may have waited out an API outage, which is just when an admin edits a manifest.
         self.change.check_unchanged()?;
@@ -91,7 +94,12 @@ impl<'a> StagedInstall<'a> {
             .find(|(name, _)| name == paths.manifest_name())
         {
             Some((_, backup)) if takeover == Takeover::Adopt => Some(backup.clone()),
-            _ => self.live_copy_if_at(current),
+            _ if request.is_some_and(|request| request.is_current_unproven)
+                && paths.last_good()?.is_some() =>
+            {
+                None
+            }
+            _ => self.live_copy_if_at(request.and_then(|request| request.current)),
         };
         if let Some(manifest) = last_good {
             paths.set_last_good(&manifest)?;

@@ -4,26 +4,28 @@ mod bundle;
 mod commit;
 mod preview;
 mod takeover;
+mod unchanged;
 mod wanted;
 
 use std::path::Path;
 
 use installer_api::client::{self, Api, object_reference};
-use installer_api::manifest::{Input, Manifest, ManifestError};
+use installer_api::manifest::{Manifest, ManifestError};
 use installer_api::protocol::names::POD_KEY;
 use installer_api::protocol::{
-    InstallArgs, InstallMode, InstallRequest, Report, annotation, non_empty_path,
+    InstallArgs, InstallMode, InstallRequest, Report, SharedCopies, annotation, non_empty_path,
 };
-use installer_api::resource::Event;
+use installer_api::resource::{Event, Reason};
 use serde_json::Value;
 
-use self::bundle::{Bundle, PodConfigMap};
+use self::bundle::{Bundle, BundleBuilder, PodConfigMap};
 use self::commit::StagedInstall;
+use self::takeover::Takeover;
 use crate::fetch::{self, Fetched};
 use crate::node::certs::{self, CertChanges};
-use crate::node::{Lock, ManifestChange, ManifestDir, PodPaths};
+use crate::node::{Lock, ManifestChange, ManifestDir, PodPaths, RevisionDir};
 use crate::restore::{self, FallbackCause};
-use crate::{Result, monitor, prune};
+use crate::{Result, monitor, output, prune};
 
 type EditPod = Box<dyn Fn(&mut Value) -> Result<(), String> + Send + Sync>;
 
@@ -53,6 +55,9 @@ impl Installer {
     }
 
     /// Installs the revision. For a dry run, it returns what would change, a line each.
+    ///
+    /// Write an error to the pod's termination message as it prints. One with [`Reason::Unchanged`] is no
+    /// failure: it tells the controller that the node already runs the revision.
     ///
     /// Dropping the future is safe at any point. It writes files without yielding.
     pub async fn run(self) -> Result<String, Report> {
@@ -124,10 +129,20 @@ impl Run<'_> {
         }
         let _locks = self.lock().await?;
         self.confirm().await?;
+        let revision = self.args.revision;
+        if restore::has_fallen_back(&self.paths, revision, request.id.previous())? {
+            return Ok(());
+        }
+        let message = output::explain(
+            &self.paths,
+            &self.args.node_name,
+            cause,
+            request.may_quote_output,
+        );
         let cause = FallbackCause {
-            revision: self.args.revision,
+            revision,
             reason: "OperandFailed",
-            message: cause,
+            message: &message,
         };
         restore::fall_back(
             &self.paths,
@@ -142,8 +157,8 @@ impl Run<'_> {
         let request = args.request.as_ref();
 
         // 1. Fetch and validate.
-        let (configmap, pod, inputs) = self.fetch().await?;
-        let mut bundle = Bundle::new(&configmap, pod, &inputs)?;
+        let configmap = self.fetch_pod().await?;
+        let mut bundle = self.fetch_inputs(&configmap).await?;
         bundle.main = self
             .apply_hooks(bundle.main)
             .map_err(|error| configmap.invalid(POD_KEY, error))?;
@@ -184,6 +199,17 @@ impl Run<'_> {
             return preview::describe(paths, &bundle, &change, &manifests, cert_changes.as_ref());
         }
 
+        if let Some(live) = live
+            && request.is_some_and(|request| request.may_keep_pod)
+            && takeover == Takeover::Routine
+            && cert_changes
+                .as_ref()
+                .is_none_or(|certs| certs.outdated.is_empty())
+            && unchanged::is_unchanged(paths, &bundle, live)?
+        {
+            return Err(Report::new(Reason::Unchanged, live.digest()));
+        }
+
         // 3. Stage.
         let install_id = self.install_id();
         let staged_certs = cert_changes.as_ref().map(CertChanges::stage).transpose()?;
@@ -209,7 +235,7 @@ impl Run<'_> {
         if has_monitor && !is_repeat {
             monitor::record_old_listeners(paths, &bundle.main)?;
         }
-        let events = staged.publish(takeover, request.and_then(|request| request.current))?;
+        let events = staged.publish(takeover, request)?;
         for event in &events {
             event.log();
         }
@@ -221,45 +247,59 @@ impl Run<'_> {
         );
 
         // 6. Prune. The pod is in place, so a failure here does not fail the install. The next one tries again.
-        if let Err(report) = self.prune() {
+        if let Err(report) = self.prune(live.and_then(|live| paths.revision_dir_of(live))) {
             tracing::warn!("{}", report.message);
         }
         self.events = events;
         Ok(String::new())
     }
 
-    /// Reads the pod's ConfigMap, its pod, and the inputs that the flags or the pod's volumes name.
-    async fn fetch(&self) -> Result<(PodConfigMap<'_>, Manifest, Fetched)> {
+    async fn fetch_pod(&self) -> Result<PodConfigMap<'_>> {
         let Self {
             args, paths, api, ..
         } = self;
         let layout = &paths.layout;
-        let copy_name = |name: &str| layout.names.copy(name, args.revision);
-        let known = Input::distinct(
-            layout
-                .listed_inputs()
-                .iter()
-                .chain([&layout.pod_input])
-                .cloned(),
-        );
-        let mut fetched = fetch::all(api, &args.namespace, &known, copy_name).await?;
-        let content = fetch::content_of(&fetched, &layout.pod_input)
-            .cloned()
+        let inputs = std::slice::from_ref(&layout.pod_input);
+        let mut fetched = fetch::all(api, &args.namespace, inputs, |input| {
+            layout.names.copy(&input.name, args.revision)
+        })
+        .await?;
+        let content = fetched
+            .pop()
+            .and_then(|(_, content)| content)
             .unwrap_or_default();
-        let configmap = PodConfigMap {
+        Ok(PodConfigMap {
             args,
             paths,
             content,
-        };
-        let pod = configmap.manifest(POD_KEY)?;
+        })
+    }
 
+    /// Reads the inputs that the flags or the pod's volumes name.
+    async fn fetch_inputs(&self, configmap: &PodConfigMap<'_>) -> Result<Bundle> {
+        let Self {
+            args, paths, api, ..
+        } = self;
+        let layout = &paths.layout;
+        let pod = configmap.manifest(POD_KEY)?;
         let mut inputs = layout
             .inputs(&pod)
             .map_err(|error| configmap.invalid(POD_KEY, error))?;
-        fetched.retain(|(input, _)| inputs.iter().any(|other| other.is_same_object(input)));
-        inputs.retain(|input| !known.iter().any(|other| other.is_same_object(input)));
-        fetched.extend(fetch::all(api, &args.namespace, &inputs, copy_name).await?);
-        Ok((configmap, pod, fetched))
+        let mut builder = BundleBuilder::new(configmap, pod)?;
+        for input in inputs.extract_if(.., |input| input.is_same_object(&layout.pod_input)) {
+            builder.add(&input, Some(&configmap.content))?;
+        }
+
+        let shared = SharedCopies::of(&configmap.content.metadata);
+        fetch::for_each(
+            api,
+            &args.namespace,
+            &inputs,
+            |input| shared.copy_name(&layout.names, input, args.revision),
+            |input, content| builder.add(&input, content.as_ref()),
+        )
+        .await?;
+        builder.finish()
     }
 
     /// `None` means that there is nothing to write, and no directory to create.
@@ -274,7 +314,11 @@ impl Run<'_> {
                 "certificates are listed, so --cert-dir is needed",
             ));
         };
-        let read = || fetch::all(&self.api, &args.namespace, &inputs, str::to_owned);
+        let read = || {
+            fetch::all(&self.api, &args.namespace, &inputs, |input| {
+                input.name.clone()
+            })
+        };
         // Taking the lock creates the directory, and library-go creates none when it has nothing to write.
         let may_stay_absent = !dir.exists() && inputs.iter().all(|input| input.optional);
         if may_stay_absent && read().await?.iter().all(|(_, content)| content.is_none()) {
@@ -333,7 +377,8 @@ impl Run<'_> {
         }
     }
 
-    fn prune(&self) -> Result<()> {
+    /// `replaced` is the directory of the pod that is now stopping, which still has it mounted.
+    fn prune(&self, replaced: Option<RevisionDir>) -> Result<()> {
         let Some(InstallRequest {
             keep: Some(keep), ..
         }) = &self.args.request
@@ -343,7 +388,7 @@ impl Run<'_> {
         // After an etcd restore there are directories of later numbers. Where names have a hash, those
         // will never be used again. Otherwise library-go's rule holds, which spares them.
         let prunes_later = self.paths.layout.rules.hashes_directory_names;
-        prune::remove_revisions(&self.paths, |number| {
+        prune::remove_revisions(&self.paths, replaced, |number| {
             !keep.contains(&number) && (prunes_later || number < self.args.revision)
         })
     }

@@ -1,33 +1,39 @@
 //! `startup-monitor`: watches a new pod on the node itself, and falls back if it does not start. This is
 //! for pods that the API server depends on, which the controller could not roll back.
 
-mod logs;
 mod pod;
 mod probing;
 mod progress;
+mod record;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use installer_api::Revision;
 use installer_api::manifest::{Manifest, Probe, items};
-use installer_api::protocol::{Layout, Report, annotation, go_duration, optional_path};
+use installer_api::protocol::{Layout, Report, annotation, go_duration, names, optional_path};
 use installer_api::resource::{OnFailure, Reason};
 use installer_api::text::{self, positive_duration};
 use serde::Serialize;
 use tokio::time::{Instant, MissedTickBehavior};
 
 pub use self::pod::manifest;
-use self::probing::{Listeners, ProbeError};
+use self::probing::ProbeError;
 use self::progress::{Outcome, Progress, Sample};
-use crate::Result;
+use self::record::Stage;
+use crate::node::pod_logs::{self, PodLogs};
 use crate::node::{PodPaths, disk, read_manifest};
 use crate::restore::{self, FallbackCause};
+use crate::{Result, output};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+/// How long every probe must pass without a break, for the pod to have started.
+const MIN_PASSING: Duration = Duration::from_secs(10);
+/// The kubelet starts a pod within 15 s of the old one's end, unless it has refused it.
+const TIME_TO_START: Duration = Duration::from_secs(25);
 
-#[derive(Debug, PartialEq, Serialize, clap::Args)]
+#[derive(Clone, Debug, PartialEq, Serialize, clap::Args)]
 #[command(args_override_self = true)]
 #[serde(rename_all = "kebab-case")]
 pub struct Args {
@@ -77,6 +83,15 @@ pub struct Args {
     /// `namespace/name` of the set
     #[arg(long, hide = true)]
     owner: Option<String>,
+    /// How long the pod that is being replaced may take to stop
+    #[arg(long, hide = true)]
+    old_grace_period_seconds: Option<u64>,
+    /// Watch a pod that has started until it has run this long with no break, and then wait to be stopped
+    #[arg(long, hide = true, requires = "install")]
+    soak_seconds: Option<u64>,
+    /// The pod reads no Secret, so a report may quote its output
+    #[arg(long, hide = true)]
+    quote_output: bool,
 }
 
 /// Records which sockets listen on `pod`'s ports before its manifest is written. They are the old pod's,
@@ -94,8 +109,20 @@ pub fn record_old_listeners(paths: &PodPaths, pod: &Manifest) -> Result<()> {
 impl Args {
     /// Whether library-go started it. It is then a plain container, which the kubelet would restart if it
     /// exited, so it removes its own manifest and waits to be stopped.
-    pub fn is_library_gos(&self) -> bool {
+    fn is_library_gos(&self) -> bool {
         self.install.is_none()
+    }
+
+    pub fn runs_until_stopped(&self) -> bool {
+        self.is_library_gos() || self.soak_seconds.is_some()
+    }
+
+    /// The stage that this run watches, and the one that a pod which passes is in.
+    fn stages(&self) -> (Stage, Stage) {
+        match self.soak_seconds {
+            None => (Stage::Starting, Stage::Started),
+            Some(_) => (Stage::Soaking, Stage::Soaked),
+        }
     }
 
     /// Leaving a failed pod in place is a result, and not a failure of the monitor. So that goes to
@@ -103,8 +130,13 @@ impl Args {
     pub async fn run(self, write_termination_message: impl Fn(&Report)) -> Result<String> {
         let paths = PodPaths::new(self.layout(), &self.resource_dir, &self.manifests_dir)?;
         // An install writes the monitor's manifest first, and holds the lock until the pod's is there too.
-        drop(paths.lock_with(self.installer_lock_file.as_deref()).await?);
-        let outcome = self.watch(&paths).await?;
+        let locks = paths.lock_with(self.installer_lock_file.as_deref()).await?;
+        let progress = self.begin(&paths)?;
+        drop(locks);
+        let outcome = match progress {
+            Some(progress) => self.watch(&paths, progress).await?,
+            None => None,
+        };
 
         let locks = paths.lock_with(self.installer_lock_file.as_deref()).await?;
         match self.act_on(outcome, &paths) {
@@ -117,10 +149,33 @@ impl Args {
         if self.is_library_gos() {
             disk::remove(&paths.manifest_dir.join(paths.monitor_manifest_name()))?;
             disk::sync(&paths.manifest_dir)?;
-            drop(locks);
+        }
+        drop(locks);
+        if self.runs_until_stopped() {
             std::future::pending::<()>().await;
         }
         Ok(String::new())
+    }
+
+    /// `None` means that there is nothing to watch: the pod has passed before, or it never started.
+    fn begin(&self, paths: &PodPaths) -> Result<Option<Progress>> {
+        let min_passing = self.soak_seconds.map_or(MIN_PASSING, Duration::from_secs);
+        let mut progress = Progress::new(min_passing, self.fallback_timeout_duration);
+        let Some(install) = &self.install else {
+            return Ok(Some(progress));
+        };
+        if self.watched_pod(paths)?.is_none() {
+            return Ok(None);
+        }
+        let (stage, _) = self.stages();
+        match (Stage::read(paths, install)?, stage) {
+            (None, Stage::Starting) | (Some(Stage::Started), Stage::Soaking) => {
+                stage.write(paths, install)?
+            }
+            (Some(earlier), _) if earlier == stage => progress.excuse_first_exits(),
+            _ => return Ok(None),
+        }
+        Ok(Some(progress))
     }
 
     fn layout(&self) -> Layout {
@@ -137,9 +192,9 @@ impl Args {
 
     /// `None` means that the live manifest is not the one to watch. After a reboot the time starts again,
     /// since the pod does too.
-    async fn watch(&self, paths: &PodPaths) -> Result<Option<Outcome>> {
+    async fn watch(&self, paths: &PodPaths, mut progress: Progress) -> Result<Option<Outcome>> {
         let started = Instant::now();
-        let mut progress = Progress::new(self.fallback_timeout_duration);
+
         let mut ticks = tokio::time::interval(PROBE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -151,14 +206,16 @@ impl Args {
                 }
                 return Ok(None);
             };
-            if !self.is_library_gos() && has_passed_before(paths, &pod)? {
-                return Ok(Some(Outcome::Started));
+            let written =
+                pod_logs::modified(&paths.live_manifest()).unwrap_or(SystemTime::UNIX_EPOCH);
+            let logs = PodLogs::find(&pod.full_name(), &self.node_name, written);
+            let sample = self.sample(paths, &pod, logs.as_ref()).await;
+            if logs.is_none()
+                && sample.probes.is_err()
+                && self.is_overdue(&pod, written, started.elapsed())
+            {
+                return Ok(Some(Outcome::Failed(ProbeError::NotStarted)));
             }
-            let sample = match self.probe(paths, &pod).await {
-                Ok(sockets) => Sample::Passing(sockets),
-                Err(_) if self.is_waiting_for_api_server(&pod).await => Sample::WaitingForApiServer,
-                Err(error) => Sample::Failing(error),
-            };
             if let Some(outcome) = progress.record(sample, started.elapsed()) {
                 return Ok(Some(outcome));
             }
@@ -180,22 +237,25 @@ impl Args {
             return Err(Report::installer_failed(message));
         };
         match outcome {
-            Outcome::Started => {
+            Outcome::Passed => {
                 tracing::info!(
                     revision = self.revision,
                     "{} passed its probes",
                     paths.display_name()
                 );
-                match paths.revision_dir_of(&pod) {
-                    Some(dir) => paths.set_last_good(&paths.manifest_copy(&dir)),
-                    None => Ok(()),
+                // Our controller says later which pod is good, since a revision on probation can still fail.
+                match (&self.install, paths.revision_dir_of(&pod)) {
+                    (Some(install), _) => self.stages().1.write(paths, install),
+                    (None, Some(dir)) => paths.set_last_good(&paths.manifest_copy(&dir)),
+                    (None, None) => Ok(()),
                 }
             }
             Outcome::Failed(error) => {
-                let mut message = format!("revision {} did not start: {error}", self.revision);
-                if let Some(tail) = logs::tail(&pod, &self.node_name) {
-                    message += &format!("; its log ends with: {tail}");
-                }
+                let cause = format!(
+                    "the startup monitor gave up on revision {}: {error}",
+                    self.revision
+                );
+                let message = output::explain(paths, &self.node_name, &cause, self.quote_output);
                 let cause = FallbackCause {
                     revision: self.revision,
                     reason: "ProbeFailed",
@@ -207,8 +267,17 @@ impl Args {
         }
     }
 
-    /// kube-scheduler, for one, runs but is not ready until it has heard from the API server.
-    async fn is_waiting_for_api_server(&self, pod: &Manifest) -> bool {
+    /// Whether the kubelet should have started `pod` by now. It makes a pod's log directory first of all,
+    /// and the monitor's own shows that it keeps them where they are looked for.
+    fn is_overdue(&self, pod: &Manifest, written: SystemTime, elapsed: Duration) -> bool {
+        let (Some(grace), None) = (self.old_grace_period_seconds, self.soak_seconds) else {
+            return false;
+        };
+        elapsed >= Duration::from_secs(grace).saturating_add(TIME_TO_START)
+            && PodLogs::find(&names::monitor(&pod.full_name()), &self.node_name, written).is_some()
+    }
+
+    async fn lacks_api_server(&self, pod: &Manifest) -> bool {
         let Some(address) = &self.api_server else {
             return false;
         };
@@ -222,9 +291,7 @@ impl Args {
                 .as_str()
                 .is_some_and(|argument| argument.starts_with("--kubeconfig"))
         });
-        is_client
-            && !probing::listeners(&Probe::all_of(pod)).is_empty()
-            && !probing::is_api_server_up(address).await
+        is_client && !probing::is_api_server_up(address).await
     }
 
     /// The live pod, if it is the one to watch.
@@ -243,28 +310,31 @@ impl Args {
         )
     }
 
-    /// Makes every probe, and returns the sockets that answered.
-    async fn probe(&self, paths: &PodPaths, pod: &Manifest) -> Result<Listeners, ProbeError> {
+    async fn sample(&self, paths: &PodPaths, pod: &Manifest, logs: Option<&PodLogs>) -> Sample {
         let probes = Probe::all_of(pod);
+        let mut sockets = probing::listeners(&probes);
+        let old_sockets = std::fs::read_to_string(paths.old_listeners()).unwrap_or_default();
+        let result = if old_sockets.lines().any(|socket| sockets.contains(socket)) {
+            sockets.clear();
+            Err(ProbeError::OldPodListens)
+        } else {
+            self.probe(&probes).await
+        };
+        Sample {
+            lacks_api_server: result.is_err() && self.lacks_api_server(pod).await,
+            probes: result,
+            sockets,
+            restarts: logs.map_or(0, PodLogs::restarts),
+        }
+    }
+
+    async fn probe(&self, probes: &[Probe]) -> Result<(), ProbeError> {
         if probes.is_empty() {
             return Err(ProbeError::NoProbe);
         }
-        let sockets = probing::listeners(&probes);
-        let old_sockets = std::fs::read_to_string(paths.old_listeners()).unwrap_or_default();
-        if old_sockets.lines().any(|socket| sockets.contains(socket)) {
-            return Err(ProbeError::OldPodListens);
-        }
-        for probe in &probes {
+        for probe in probes {
             probing::run(probe, self.node_address).await?;
         }
-        Ok(sockets)
-    }
-}
-
-/// The monitor runs again after each reboot, and must not fail a pod that it has passed.
-fn has_passed_before(paths: &PodPaths, pod: &Manifest) -> Result<bool> {
-    match paths.last_good()? {
-        Some(path) => Ok(read_manifest(&path)?.as_ref() == Some(pod)),
-        None => Ok(false),
+        Ok(())
     }
 }

@@ -11,17 +11,21 @@ use installer_api::resource::Reason;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::core::ObjectMeta;
 
-use super::{Args, logs};
+use super::Args;
 use crate::Result;
 use crate::node::PodPaths;
 
 /// The value of `system-node-critical`. Nothing looks a priority class up for a static pod.
 const NODE_CRITICAL_PRIORITY: i32 = 2_000_001_000;
 
+/// A pod that the API server depends on has no other guard, so it is watched this long even with no canary.
+const MIN_SOAK: Duration = Duration::from_secs(30);
+
 /// The monitor's manifest with its file name, if the request asks for one. `old_pod` is being replaced.
 ///
-/// The monitor is an init container, so that its result shows in its mirror pod. The idle container
-/// keeps the pod running, because the kubelet creates no mirror for a pod that ended during an API outage.
+/// The monitor is an init container, so that its result shows in its mirror pod. The main container
+/// watches the soak. It then keeps the pod running, because the kubelet creates no mirror for a pod that
+/// ended during an API outage.
 pub fn manifest(
     paths: &PodPaths,
     install: &InstallArgs,
@@ -55,14 +59,28 @@ pub fn manifest(
         log_file_path: None,
         install: Some(request.id.to_string()),
         owner: paths.layout.owner(),
+        old_grace_period_seconds: Some(old_grace_period.as_secs()),
+        soak_seconds: None,
+        quote_output: request.may_quote_output,
     };
     let unwritable = |error| Report::from_error(Reason::InstallerFailed, error);
     let mounts = [
         HostMount::create("resources", &paths.resource_dir),
         HostMount::create("manifests", &paths.manifest_dir),
-        HostMount::read_only("logs", logs::POD_LOGS),
+        HostMount::read_only("logs", names::POD_LOG_DIR),
     ];
-    let container = |verb: &str| node_container(&monitor.image, verb, "1m", "8Mi");
+    let soak_args = Args {
+        soak_seconds: Some(monitor.soak_seconds.max(MIN_SOAK.as_secs())),
+        ..args.clone()
+    };
+    let container = |name: &str, args: &Args| -> Result<Container> {
+        Ok(Container {
+            name: name.into(),
+            args: Some(to_flags(args).map_err(unwritable)?),
+            volume_mounts: Some(mounts.iter().map(HostMount::volume_mount).collect()),
+            ..node_container(&monitor.image, "startup-monitor", "1m", "8Mi")
+        })
+    };
     let pod = Pod {
         metadata: ObjectMeta {
             name: Some(names::monitor(paths.pod_name())),
@@ -74,12 +92,8 @@ pub fn manifest(
             priority_class_name: Some("system-node-critical".into()),
             priority: Some(NODE_CRITICAL_PRIORITY),
             termination_grace_period_seconds: Some(2),
-            init_containers: Some(vec![Container {
-                args: Some(to_flags(&args).map_err(unwritable)?),
-                volume_mounts: Some(mounts.iter().map(HostMount::volume_mount).collect()),
-                ..container("startup-monitor")
-            }]),
-            containers: vec![container("idle")],
+            init_containers: Some(vec![container("startup-monitor", &args)?]),
+            containers: vec![container("soak", &soak_args)?],
             volumes: Some(mounts.iter().map(HostMount::volume).collect()),
             ..PodSpec::default()
         }),
@@ -109,7 +123,7 @@ mod tests {
     fn the_monitor_parses_its_flags_and_waits_out_the_old_pods_grace_period() {
         let request = json!({
             "id": {"revisionUid": "r", "attempt": 1}, "mode": "install", "onFailure": "Halt", "overwrite": false, "adopted": [],
-            "monitor": {"image": "installer:1", "deadlineSeconds": 300},
+            "monitor": {"image": "installer:1", "deadlineSeconds": 300, "soakSeconds": 30},
         });
         let order = format!("--order={}", json!({"version": 2, "request": request}));
         let install = InstallArgs::parse_from([

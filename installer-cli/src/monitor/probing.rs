@@ -26,8 +26,10 @@ pub enum ProbeError {
     Status { address: String, status: StatusCode },
     #[error("the probe of {address} fails: {source}")]
     NoAnswer { address: String, source: BoxError },
-    #[error("the pod keeps restarting")]
+    #[error("the pod keeps exiting")]
     Restarting,
+    #[error("the kubelet has not started the pod; its log says why")]
+    NotStarted,
 }
 
 /// The sockets that listen on the probes' ports.

@@ -1,41 +1,60 @@
-//! Deciding from a series of probes whether a pod has started. Times count from the monitor's start.
+//! Deciding from a series of samples whether a pod works. Times count from the monitor's start.
 
 use std::time::Duration;
 
+use installer_api::protocol::Exits;
+
 use super::probing::{Listeners, ProbeError};
 
-/// How long every probe must pass without a break.
-const MIN_PASSING: Duration = Duration::from_secs(10);
+/// A controller that is alive sees a crash loop first by this much, since only it learns the exit code.
+const CONTROLLERS_TURN: Duration = Duration::from_secs(3);
 
-/// The result of one round of probes.
-pub enum Sample {
-    /// Every probe passed, and these sockets answered.
-    Passing(Listeners),
-    Failing(ProbeError),
-    /// The pod listens, but cannot become ready while the API server is away.
-    WaitingForApiServer,
+/// What one look at the pod finds.
+pub struct Sample {
+    pub probes: Result<(), ProbeError>,
+    /// The pod's listening sockets.
+    pub sockets: Listeners,
+    /// How often the kubelet has restarted it, going by its logs.
+    pub restarts: u32,
+    /// The pod needs the API server, which is away.
+    pub lacks_api_server: bool,
 }
 
 #[derive(Debug)]
 pub enum Outcome {
-    Started,
+    Passed,
     Failed(ProbeError),
 }
 
 pub struct Progress {
+    /// How long every probe must pass without a break.
+    min_passing: Duration,
     timeout: Duration,
     deadline: Duration,
-    /// Since when the probes have passed, and on which sockets.
-    passing: Option<(Duration, Listeners)>,
+    /// Since when the probes have passed, on which sockets, and after how many restarts.
+    passing: Option<(Duration, Listeners, u32)>,
+    exits: Exits,
+    /// After how many restarts it was last seen to listen.
+    listened_after: Option<u32>,
+    crash_looping_since: Option<Duration>,
 }
 
 impl Progress {
-    pub fn new(timeout: Duration) -> Self {
+    pub fn new(min_passing: Duration, timeout: Duration) -> Self {
         Self {
+            min_passing,
             timeout,
             deadline: timeout,
             passing: None,
+            exits: Exits::default(),
+            listened_after: None,
+            crash_looping_since: None,
         }
+    }
+
+    /// After a reboot, the pod may exit until the pods that it needs are back.
+    pub fn excuse_first_exits(&mut self) {
+        self.exits.excuse(Duration::ZERO);
     }
 
     pub fn is_past_deadline(&self, now: Duration) -> bool {
@@ -45,25 +64,55 @@ impl Progress {
     /// Takes in a sample, and returns the outcome once there is one. A pod that is passing at the
     /// deadline may finish its run.
     pub fn record(&mut self, sample: Sample, now: Duration) -> Option<Outcome> {
-        match (sample, self.passing.take()) {
-            (Sample::Passing(sockets), Some((since, earlier))) if sockets == earlier => {
-                if now >= since + MIN_PASSING {
-                    return Some(Outcome::Started);
+        if self.is_crash_looping(&sample, now) {
+            return Some(Outcome::Failed(ProbeError::Restarting));
+        }
+        let Sample {
+            probes,
+            sockets,
+            restarts,
+            lacks_api_server,
+        } = sample;
+        match (probes, self.passing.take()) {
+            (Ok(()), Some(earlier)) if (&sockets, restarts) == (&earlier.1, earlier.2) => {
+                if now >= earlier.0 + self.min_passing {
+                    return Some(Outcome::Passed);
                 }
-                self.passing = Some((since, earlier));
+                self.passing = Some(earlier);
             }
-            // New sockets show that the process was restarted between two probes.
-            (Sample::Passing(_), Some(_)) if self.is_past_deadline(now) => {
+            // The process was restarted between two samples.
+            (Ok(()), Some(_)) if self.is_past_deadline(now) => {
                 return Some(Outcome::Failed(ProbeError::Restarting));
             }
-            (Sample::Passing(sockets), _) => self.passing = Some((now, sockets)),
-            (Sample::WaitingForApiServer, _) => self.deadline = now + self.timeout,
-            (Sample::Failing(error), _) if self.is_past_deadline(now) => {
-                return Some(Outcome::Failed(error));
+            (Ok(()), _) => self.passing = Some((now, sockets, restarts)),
+            // kube-scheduler, for one, listens but is not ready until it has heard from the API server.
+            (Err(_), _) if lacks_api_server && !sockets.is_empty() => {
+                self.deadline = now + self.timeout
             }
-            (Sample::Failing(_), _) => {}
+            (Err(error), _) if self.is_past_deadline(now) => return Some(Outcome::Failed(error)),
+            (Err(_), _) => {}
         }
         None
+    }
+
+    fn is_crash_looping(&mut self, sample: &Sample, now: Duration) -> bool {
+        let is_down = sample.probes.is_err() && sample.sockets.is_empty();
+        if !sample.sockets.is_empty() {
+            self.listened_after = Some(sample.restarts);
+        }
+        if sample.lacks_api_server {
+            self.exits.excuse(now);
+        }
+        // The logs show an exit only when the kubelet restarts the container, which it does ever later.
+        let has_just_exited = is_down && self.listened_after == Some(sample.restarts);
+        self.exits
+            .record(sample.restarts.saturating_add(has_just_exited.into()), now);
+
+        if !is_down || self.exits.crash_loop_from().is_none_or(|from| now < from) {
+            self.crash_looping_since = None;
+            return false;
+        }
+        now >= *self.crash_looping_since.get_or_insert(now) + CONTROLLERS_TURN
     }
 }
 
@@ -71,49 +120,60 @@ impl Progress {
 mod tests {
     use super::*;
 
-    /// Takes one sample a second, with a timeout of 20 s: a digit is a pass on that socket, `x` is a failure,
-    /// and `w` is a wait for the API server. Returns the first outcome, and its second.
-    fn outcome(samples: &str) -> Option<(bool, usize)> {
-        let mut progress = Progress::new(Duration::from_secs(20));
+    /// Takes one sample a second, with a timeout of 60 s. A digit is a pass after that many restarts, `x`
+    /// is a failure, `r` is one just after a restart, and `w` and `R` are those two with no API server.
+    /// Returns the first outcome, and its second.
+    fn outcome(runs: &[(&str, usize)]) -> Option<(bool, usize)> {
+        let mut progress = Progress::new(Duration::from_secs(10), Duration::from_secs(60));
+        let samples: String = runs
+            .iter()
+            .map(|(text, times)| text.repeat(*times))
+            .collect();
+        let mut restarts = 0;
         samples.chars().enumerate().find_map(|(second, sample)| {
-            let sample = match sample {
-                'x' => Sample::Failing(ProbeError::NoProbe),
-                'w' => Sample::WaitingForApiServer,
-                socket => Sample::Passing(Listeners::from([socket.to_string()])),
+            let passes = sample.to_digit(10);
+            restarts = passes.unwrap_or(restarts + u32::from(matches!(sample, 'r' | 'R')));
+            let listens = passes.is_some() || sample == 'w';
+            let sample = Sample {
+                probes: passes.map(drop).ok_or(ProbeError::NoProbe),
+                sockets: listens.then(|| restarts.to_string()).into_iter().collect(),
+                restarts,
+                lacks_api_server: matches!(sample, 'w' | 'R'),
             };
             let outcome = progress.record(sample, Duration::from_secs(second as u64))?;
-            Some((matches!(outcome, Outcome::Started), second))
+            Some((matches!(outcome, Outcome::Passed), second))
         })
     }
 
     #[test]
     fn a_pod_has_started_after_ten_unbroken_seconds_on_the_same_socket() {
-        assert_eq!(outcome(&"1".repeat(30)), Some((true, 10)));
-        assert_eq!(
-            outcome(&format!("11111x{}", "1".repeat(30))),
-            Some((true, 16))
-        );
-        assert_eq!(
-            outcome(&format!("11111{}", "2".repeat(30))),
-            Some((true, 15))
-        );
+        assert_eq!(outcome(&[("0", 30)]), Some((true, 10)));
+        assert_eq!(outcome(&[("0", 5), ("x", 1), ("0", 30)]), Some((true, 16)));
+        assert_eq!(outcome(&[("0", 5), ("1", 30)]), Some((true, 15)));
     }
 
     #[test]
     fn a_pod_fails_at_the_deadline_unless_it_is_passing_then() {
-        assert_eq!(outcome(&"x".repeat(30)), Some((false, 20)));
-        assert_eq!(outcome(&"12".repeat(15)), Some((false, 20)));
-        assert_eq!(
-            outcome(&("x".repeat(19) + &"1".repeat(20))),
-            Some((true, 29))
-        );
+        assert_eq!(outcome(&[("x", 90)]), Some((false, 60)));
+        assert_eq!(outcome(&[("01", 45)]), Some((false, 60)));
+        assert_eq!(outcome(&[("x", 59), ("0", 20)]), Some((true, 69)));
     }
 
     #[test]
     fn the_deadline_starts_again_while_the_api_server_is_away() {
+        assert_eq!(outcome(&[("w", 90), ("x", 90)]), Some((false, 149)));
+    }
+
+    #[test]
+    fn a_crash_loop_fails_early_unless_the_api_server_is_away() {
         assert_eq!(
-            outcome(&("w".repeat(50) + &"x".repeat(30))),
-            Some((false, 69))
+            outcome(&[("xxr", 1), ("x", 10), ("r", 1), ("x", 60)]),
+            Some((false, 20))
+        );
+        assert_eq!(outcome(&[("0", 9), ("1", 9), ("x", 60)]), Some((false, 27)));
+        assert_eq!(
+            outcome(&[("xxR", 1), ("x", 10), ("R", 1), ("x", 60)]),
+            Some((false, 60))
         );
     }
 }

@@ -18,7 +18,7 @@ pub async fn lock(dir: &Path) -> Result<Lock> {
 pub struct CertChanges<'a> {
     pub dir: &'a Path,
     /// Each object with its files. `None` is an optional object that is gone.
-    pub outdated: Vec<(&'a Input, Option<Tree<'a>>)>,
+    pub outdated: Vec<(&'a Input, Option<Tree>)>,
 }
 
 impl<'a> CertChanges<'a> {
@@ -32,7 +32,7 @@ impl<'a> CertChanges<'a> {
         for (input, content) in objects {
             let path = dir.join(tree::input_dir(input));
             if let Some(content) = content {
-                let mut files = Tree::default();
+                let mut files = Tree::new(dir);
                 files.add_object(Path::new(""), input.kind, content, format)?;
                 if !files.is_at(&path, |_| false)? {
                     outdated.push((input, Some(files)));

@@ -66,6 +66,10 @@ impl ManifestDir {
         self.files.get(name)
     }
 
+    pub fn into_bytes(self) -> impl Iterator<Item = Vec<u8>> {
+        self.files.into_values().map(|file| file.bytes)
+    }
+
     /// The static pod's own file.
     pub fn main_file(&self) -> Option<&ManifestFile> {
         self.get(&self.main_name)

@@ -7,6 +7,7 @@ mod lock;
 mod manifest_change;
 mod manifest_dir;
 mod paths;
+pub mod pod_logs;
 #[cfg(test)]
 pub mod test_node;
 pub mod tree;

@@ -82,6 +82,17 @@ impl PodPaths {
         self.dot_file("old-listeners")
     }
 
+    /// Records how far the startup monitor has got with an install, so that it can go on after a reboot.
+    pub fn monitor_record(&self) -> PathBuf {
+        self.dot_file("monitor")
+    }
+
+    /// The output of the last pod that failed. The kubelet deletes its own copy with the pod.
+    pub fn failed_output(&self) -> PathBuf {
+        self.resource_dir
+            .join(format!("{}-failed.log", self.pod_name()))
+    }
+
     fn dot_file(&self, suffix: &str) -> PathBuf {
         self.resource_dir
             .join(format!(".{}.{suffix}", self.configmap_name))

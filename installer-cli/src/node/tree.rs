@@ -1,20 +1,25 @@
-//! A directory's whole content, held in memory until it is written.
+//! A directory's whole content, held back until it is written.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use installer_api::Revision;
 use installer_api::manifest::{Content, Input, InputKind};
 use installer_api::protocol::{Layout, Report};
 use installer_api::resource::Reason;
 use installer_api::text::file_name;
+use tempfile::SpooledTempFile;
 
 use super::disk::{self, Context};
 use crate::Result;
 
+/// A tree keeps this much in memory, and the rest in a file.
+const MAX_IN_MEMORY: usize = 1 << 20;
 /// Syncs that overlap share the file system's journal commits.
 const SYNC_THREADS: usize = 16;
 /// Fewer syncs than this gain nothing from threads.
@@ -72,15 +77,39 @@ pub enum FileChange {
     Removed,
 }
 
-#[derive(Default)]
-pub struct Tree<'a> {
+pub struct Tree {
     dirs: BTreeSet<PathBuf>,
-    files: BTreeMap<PathBuf, (Cow<'a, [u8]>, u32)>,
+    files: BTreeMap<PathBuf, SpooledFile>,
+    /// The bytes of every file, one after another.
+    spool: Mutex<SpooledTempFile>,
+    spool_dir: PathBuf,
     /// The group that owns the files, for a pod with an `fsGroup`.
     pub group: Option<u32>,
 }
 
-impl<'a> Tree<'a> {
+struct SpooledFile {
+    offset: u64,
+    length: usize,
+    mode: u32,
+}
+
+impl Tree {
+    /// An empty tree that will be written below `dir`. A large one waits on that disk, in a file that has
+    /// no name, so that a crash leaves nothing behind.
+    pub fn new(dir: &Path) -> Self {
+        let spool_dir = dir
+            .ancestors()
+            .find(|dir| dir.is_dir())
+            .unwrap_or(Path::new("."));
+        Self {
+            dirs: BTreeSet::new(),
+            files: BTreeMap::new(),
+            spool: Mutex::new(tempfile::spooled_tempfile_in(MAX_IN_MEMORY, spool_dir)),
+            spool_dir: spool_dir.into(),
+            group: None,
+        }
+    }
+
     pub fn add_dir(&mut self, path: &Path) {
         self.dirs.extend(
             path.ancestors()
@@ -89,9 +118,32 @@ impl<'a> Tree<'a> {
         );
     }
 
-    pub fn add_file(&mut self, path: PathBuf, bytes: impl Into<Cow<'a, [u8]>>, mode: u32) {
+    pub fn add_file(&mut self, path: PathBuf, bytes: &[u8], mode: u32) -> Result<()> {
         self.add_dir(path.parent().unwrap_or(Path::new("")));
-        self.files.insert(path, (bytes.into(), mode));
+        let spool = self.spool.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let offset = spool
+            .seek(SeekFrom::End(0))
+            .and_then(|end| spool.write_all(bytes).map(|()| end));
+        let offset = offset.context("write in", &self.spool_dir)?;
+        self.files.insert(
+            path,
+            SpooledFile {
+                offset,
+                length: bytes.len(),
+                mode,
+            },
+        );
+        Ok(())
+    }
+
+    fn bytes_of(&self, file: &SpooledFile) -> Result<Vec<u8>> {
+        let mut spool = self.spool.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut bytes = vec![0; file.length];
+        spool
+            .seek(SeekFrom::Start(file.offset))
+            .and_then(|_| spool.read_exact(&mut bytes))
+            .context("read in", &self.spool_dir)?;
+        Ok(bytes)
     }
 
     /// Adds each key of a ConfigMap or Secret as a file in `dir`.
@@ -99,7 +151,7 @@ impl<'a> Tree<'a> {
         &mut self,
         dir: &Path,
         kind: InputKind,
-        content: &'a Content,
+        content: &Content,
         format: &FileFormat,
     ) -> Result<()> {
         self.add_dir(dir);
@@ -113,9 +165,9 @@ impl<'a> Tree<'a> {
             })?;
             self.add_file(
                 dir.join(name),
-                format.bytes(content, key).unwrap_or_default(),
+                &format.bytes(content, key).unwrap_or_default(),
                 format.mode(kind, key),
-            );
+            )?;
         }
         Ok(())
     }
@@ -126,9 +178,9 @@ impl<'a> Tree<'a> {
         for dir in &self.dirs {
             disk::create_dir(&root.join(dir), 0o755)?;
         }
-        for (name, (bytes, mode)) in &self.files {
+        for (name, spooled) in &self.files {
             let path = root.join(name);
-            let file = disk::create_file(&path, bytes, *mode)?;
+            let file = disk::create_file(&path, &self.bytes_of(spooled)?, spooled.mode)?;
             if self.group.is_some() {
                 std::os::unix::fs::fchown(file, None, self.group)
                     .context("set the group of", &path)?;
@@ -169,11 +221,10 @@ impl<'a> Tree<'a> {
                 changes.push((FileChange::Added, dir.clone()));
             }
         }
-        for (name, (bytes, mode)) in &self.files {
+        for (name, file) in &self.files {
             match present.remove(name) {
                 None => changes.push((FileChange::Added, name.clone())),
-                Some(kind) if kind.is_file() && self.is_file_at(&root.join(name), bytes, *mode) => {
-                }
+                Some(kind) if kind.is_file() && self.is_file_at(&root.join(name), file)? => {}
                 Some(_) => changes.push((FileChange::Modified, name.clone())),
             }
         }
@@ -190,12 +241,13 @@ impl<'a> Tree<'a> {
         Ok(is_dir && self.changes(root, ignored)?.is_empty())
     }
 
-    fn is_file_at(&self, path: &Path, bytes: &[u8], mode: u32) -> bool {
+    fn is_file_at(&self, path: &Path, file: &SpooledFile) -> Result<bool> {
+        let bytes = self.bytes_of(file)?;
         let fits = |found: fs::Metadata| {
-            found.permissions().mode() & 0o7777 == mode
+            found.permissions().mode() & 0o7777 == file.mode
                 && self.group.is_none_or(|group| group == found.gid())
         };
-        fs::metadata(path).is_ok_and(fits) && fs::read(path).is_ok_and(|found| found == bytes)
+        Ok(fs::metadata(path).is_ok_and(fits) && fs::read(path).is_ok_and(|found| found == bytes))
     }
 }
 

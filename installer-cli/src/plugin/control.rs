@@ -3,12 +3,13 @@
 use installer_api::Revision;
 use installer_api::client::Api;
 use installer_api::manifest::InputKind;
-use installer_api::protocol::annotation;
+use installer_api::protocol::{annotation, names};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::ListParams;
 use serde_json::{Value, json};
 
-use crate::plugin::history::{find, previous};
 use crate::plugin::resource::{Kind, Name, Resource};
-use crate::plugin::{Connection, Format, Result, output};
+use crate::plugin::{Connection, Format, Result, lease, output, revisions, undo};
 
 #[derive(clap::Args)]
 pub struct Set {
@@ -26,7 +27,7 @@ pub enum Command {
     Undo {
         #[command(flatten)]
         set: Set,
-        /// The revision [default: the newest earlier one that a node runs, or else that did not fail]
+        /// The revision [default: the last stable one before the latest, or before the pinned one]
         #[arg(long, value_name = "N")]
         to_revision: Option<Revision>,
     },
@@ -77,6 +78,9 @@ impl Command {
             .collection(&api)
             .merge_and_get(set.name(), &patch)
             .await?;
+        if let Some(absence) = lease::controller_absence(&api, &set).await {
+            return Err(format!("{} was changed, but {absence}", set.display_name()).into());
+        }
         if let Some(format) = format {
             return format.print(&changed);
         }
@@ -97,26 +101,12 @@ impl Command {
         );
         Ok(match *self {
             Self::Undo { to_revision, .. } => {
-                let revisions = set.revisions(api, &[InputKind::ConfigMap]).await?;
+                let revisions = revisions::list(api, set, &[InputKind::ConfigMap]).await?;
                 let number = match to_revision {
                     Some(number) => number,
-                    None if set.pinned_revision().is_some() => {
-                        return Err(format!(
-                            "{} is pinned by an earlier undo; pass --to-revision",
-                            set.display_name()
-                        )
-                        .into());
-                    }
-                    // The last edit was refused, so the latest revision is what came before it.
-                    None if status
-                        .condition("Progressing")
-                        .is_some_and(|condition| condition.reason == "Blocked") =>
-                    {
-                        set.latest()?
-                    }
-                    None => previous(set, &revisions, set.latest()?)?,
+                    None => undo::target(set, &Vec::from_iter(revisions.keys().copied()))?,
                 };
-                find(set, &revisions, number)?;
+                revisions::find(set, &revisions, number)?;
                 let message = format!(
                     "going back to the pod and files of revision {number}.\nEdits to its template and inputs are ignored until you run:\n  {unpin}"
                 );
@@ -156,8 +146,14 @@ impl Command {
                 let node_failure = failing.filter_map(|node| node.last_failed_time).max();
                 let through =
                     node_failure.max(status.revision_failure(latest).map(|failure| failure.since));
+                let is_pulling_again = delete_stuck_installers(api, set).await?;
                 if through.is_none() && !overwrite {
-                    return Ok((json!({}), "no node is waiting to retry".into()));
+                    let message = if is_pulling_again {
+                        "pulling the images again"
+                    } else {
+                        "no node is waiting to retry"
+                    };
+                    return Ok((json!({}), message.into()));
                 }
                 let mut annotations = json!({ annotation::RETRY: through });
                 if overwrite {
@@ -175,4 +171,37 @@ impl Command {
             }
         })
     }
+}
+
+/// The kubelet waits up to five minutes between pulls for one pod, and not at all for a new one. The
+/// controller creates each installer again. Returns whether there were any.
+async fn delete_stuck_installers(api: &Api, set: &Resource) -> Result<bool> {
+    if !set.status.is_condition_true("Degraded") {
+        return Ok(false);
+    }
+    let pods = api.namespaced::<Pod>(&set.namespace);
+    let params = ListParams::default()
+        .labels(&format!(
+            "app=installer,{}={}",
+            names::SET_LABEL,
+            set.name()
+        ))
+        .fields("status.phase=Pending");
+    let mut has_deleted = false;
+    for pod in pods.list(&params).await? {
+        let status = pod.status.unwrap_or_default();
+        let containers = status
+            .init_container_statuses
+            .into_iter()
+            .chain(status.container_statuses)
+            .flatten();
+        let mut reasons = containers.filter_map(|container| container.state?.waiting?.reason);
+        if let Some(name) = &pod.metadata.name
+            && reasons.any(|reason| names::is_image_error(&reason))
+        {
+            pods.delete(name, pod.metadata.uid.as_deref()).await?;
+            has_deleted = true;
+        }
+    }
+    Ok(has_deleted)
 }

@@ -1,17 +1,18 @@
-//! `history`, and choosing among a resource's revisions.
-
-use std::collections::BTreeMap;
+//! `history`: each revision, and what became of it.
 
 use chrono::Utc;
+use futures::{StreamExt, TryStreamExt, stream};
+use installer_api::client::CONCURRENCY;
 use installer_api::manifest::InputKind;
 use installer_api::protocol::InputChange;
+use installer_api::resource::{RevisionPhase, Status};
 use installer_api::text::join_first_few;
 use installer_api::{Revision, Time};
 use serde_json::json;
 
 use super::output::{format_duration, print, table};
-use super::resource::{Name, Resource, StoredRevision};
-use super::{Connection, Format, Result};
+use super::resource::{Name, Resource};
+use super::{Connection, Format, Result, revisions};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,9 +29,17 @@ impl Args {
         let resource = Resource::get(&api, connection, &self.name).await?;
         let mut data = Vec::new();
         let mut rows = Vec::new();
-        for (number, StoredRevision { marker, .. }) in
-            resource.revisions(&api, &[InputKind::ConfigMap]).await?
-        {
+        let revisions = revisions::list(&api, &resource, &[InputKind::ConfigMap]).await?;
+        let names: Vec<String> = revisions
+            .keys()
+            .map(|number| resource.layout.names.revision_status(*number))
+            .collect();
+        let reads = stream::iter(&names)
+            .map(|name| api.get_content(&resource.namespace, InputKind::ConfigMap, name));
+        let markers: Vec<_> = reads.buffered(CONCURRENCY).try_collect().await?;
+        for (number, marker) in revisions.into_keys().zip(markers) {
+            let Some(marker) = marker else { continue };
+            let phase = resource.status.revision(number).map(|entry| entry.phase);
             let created: Option<Time> =
                 serde_json::from_value(json!(marker.metadata.creation_timestamp))?;
             let reason = marker.text.get("reason").map_or("", String::as_str);
@@ -41,7 +50,7 @@ impl Args {
                 .filter(|node| node.current() == Some(number));
             let nodes: Vec<&str> = running.map(|node| node.node_name.as_str()).collect();
             data.push(
-                json!({ "revision": number, "created": created, "reason": reason, "nodes": nodes }),
+                json!({ "revision": number, "created": created, "phase": phase, "reason": reason, "nodes": nodes }),
             );
             let runs_on = match nodes.len() {
                 0 => "-".into(),
@@ -52,13 +61,17 @@ impl Args {
             rows.push(vec![
                 number.to_string(),
                 age,
+                fate(&resource.status, number),
                 runs_on,
                 describe_changes(reason, &resource),
             ]);
         }
         match self.output {
             Some(format) => format.print(&data.into()),
-            None => print(&table(&["REVISION", "AGE", "RUNS ON", "CHANGE"], rows)),
+            None => print(&table(
+                &["REVISION", "AGE", "RESULT", "RUNS ON", "CHANGE"],
+                rows,
+            )),
         }
     }
 }
@@ -84,61 +97,28 @@ fn describe_changes(reason: &str, resource: &Resource) -> String {
     join_first_few(&changes, ", ")
 }
 
-/// The revision before `than` to compare with or go back to: the newest that a node runs, or else the
-/// newest that did not fail.
-pub fn previous(
-    resource: &Resource,
-    revisions: &BTreeMap<Revision, StoredRevision>,
-    than: Revision,
-) -> Result<Revision> {
-    let nodes = &resource.status.node_statuses;
-    let earlier = || revisions.range(..than).rev().map(|(number, _)| *number);
-    let running = earlier().find(|number| nodes.iter().any(|node| node.current() == Some(*number)));
-    let not_failed =
-        earlier().find(|number| nodes.iter().all(|node| node.failed() != Some(*number)));
-    match running.or(not_failed) {
-        Some(number) => Ok(number),
-        None => Err(format!(
-            "{} has no revision before {than} that did not fail; name one",
-            resource.display_name()
-        )
-        .into()),
+fn fate(status: &Status, revision: Revision) -> String {
+    let Some(entry) = status.revision(revision) else {
+        return "-".into();
+    };
+    let is_latest = status.latest() == Some(revision);
+    match (entry.phase, &entry.node_name) {
+        (RevisionPhase::Stable, _) => "stable",
+        (RevisionPhase::Failed, Some(node)) => return format!("failed on {node}"),
+        (RevisionPhase::Failed, None) => "failed",
+        (RevisionPhase::Pending, _) if is_latest => "pending",
+        (RevisionPhase::Canary, _) if is_latest => "soaking",
+        (RevisionPhase::Promoted, _) if is_latest => "rolling out",
+        (RevisionPhase::Pending, _) => "never ran",
+        (RevisionPhase::Canary | RevisionPhase::Promoted, _) => "replaced early",
     }
-}
-
-pub fn find<'a>(
-    resource: &Resource,
-    revisions: &'a BTreeMap<Revision, StoredRevision>,
-    number: Revision,
-) -> Result<&'a StoredRevision> {
-    if let Some(revision) = revisions.get(&number) {
-        return Ok(revision);
-    }
-    let kept: Vec<String> = revisions.keys().map(ToString::to_string).collect();
-    Err(format!(
-        "{} has no revision {number}; it keeps {}",
-        resource.display_name(),
-        kept.join(", ")
-    )
-    .into())
+    .into()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plugin::test_resource::{revisions, set};
-
-    #[test]
-    fn the_previous_revision_is_one_that_runs_or_else_one_that_did_not_fail() {
-        let before_4 =
-            |node| previous(&set(json!({"nodeStatuses": [node]})), &revisions(1..=4), 4).unwrap();
-        assert_eq!(before_4(json!({"nodeName": "a", "currentRevision": 1})), 1);
-        assert_eq!(
-            before_4(json!({"nodeName": "a", "currentRevision": 4, "lastFailedRevision": 3})),
-            2
-        );
-        assert!(previous(&set(json!({})), &revisions([4]), 4).is_err());
-    }
+    use crate::plugin::test_resource::set;
 
     #[test]
     fn a_reason_is_shortened() {

@@ -4,12 +4,15 @@ mod adopt;
 mod control;
 mod diff;
 mod history;
+mod lease;
 mod output;
 mod per_node;
 mod resource;
+mod revisions;
 mod status;
 #[cfg(test)]
 mod test_resource;
+mod undo;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -62,7 +65,7 @@ enum Command {
         after_help = "Examples:\n  kubectl staticpod status -A\n  kubectl staticpod status web --watch --timeout 5m"
     )]
     Status(status::Args),
-    /// List the revisions, what changed in each, and where each runs
+    /// List the revisions, with what changed in each, what became of it and where it runs
     #[command(after_help = "Example:\n  kubectl staticpod history web -o json")]
     History(history::Args),
     /// Compare two revisions' pods and files; for Secrets, only which keys changed
@@ -119,6 +122,9 @@ impl Cli {
             return ExitCode::SUCCESS;
         }
         eprintln!("error: {}", output::escape_controls(&error.to_string()));
+        if error.is::<status::Pinned>() {
+            return ExitCode::from(status::Pinned::EXIT_CODE);
+        }
         ExitCode::FAILURE
     }
 }

@@ -1,16 +1,12 @@
-//! A StaticPodSet or one of OpenShift's resources, and its revisions.
+//! A StaticPodSet or one of OpenShift's resources.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use futures::future::try_join_all;
 use installer_api::Revision;
-use installer_api::client::{Api, ApiError, Collection};
-use installer_api::manifest::{Content, Input, InputKind};
-use installer_api::protocol::names::{POD_KEY, REDEPLOY_KEY};
-use installer_api::protocol::{Layout, Lookup, RevisionMarker, Snapshot};
+use installer_api::client::{Api, Collection};
+use installer_api::manifest::InputKind;
+use installer_api::protocol::Layout;
 use installer_api::resource::{OperatorKind, StaticPodSet, Status};
-use installer_api::text::{canonical_number, object_name};
-use kube::api::ListParams;
+use installer_api::text::object_name;
+
 use kube::core::{ApiResource, ObjectMeta};
 use serde::Deserialize;
 use serde_json::Value;
@@ -99,13 +95,6 @@ pub struct Resource {
     pub metadata: ObjectMeta,
     pub spec: Value,
     pub status: Status,
-}
-
-pub struct StoredRevision {
-    /// Its status ConfigMap.
-    pub marker: Content,
-    /// Its copies, by their inputs' kinds and names.
-    pub copies: BTreeMap<(InputKind, String), Content>,
 }
 
 impl Resource {
@@ -198,8 +187,8 @@ impl Resource {
             .ok_or_else(|| format!("{} has no revision yet", self.display_name()))?)
     }
 
-    pub fn pinned_revision(&self) -> Option<i64> {
-        self.spec["pinnedRevision"].as_i64()
+    pub fn pinned_revision(&self) -> Option<Revision> {
+        self.spec["pinnedRevision"].as_i64()?.try_into().ok()
     }
 
     /// Whether this input is the ConfigMap in which a set stores its template.
@@ -207,132 +196,6 @@ impl Resource {
         self.spec["template"].is_object()
             && kind == InputKind::ConfigMap
             && name == self.layout.pod_input.name
-    }
-
-    /// The complete revisions, with their copies of these kinds. Reading Secrets needs more rights.
-    pub async fn revisions(
-        &self,
-        api: &Api,
-        kinds: &[InputKind],
-    ) -> Result<BTreeMap<Revision, StoredRevision>> {
-        let params = &ListParams::default().labels(&self.layout.revision_selector());
-        let lists = try_join_all(
-            kinds
-                .iter()
-                .map(|kind| api.list_contents(&self.namespace, *kind, params)),
-        )
-        .await?;
-        let names = &self.layout.names;
-        let mut revisions = BTreeMap::new();
-        let mut copies = Vec::new();
-        for (kind, list) in kinds.iter().zip(lists) {
-            for content in list {
-                let name = content.metadata.name.clone().unwrap_or_default();
-                match (kind, names.parse_revision_status(&name)) {
-                    (InputKind::ConfigMap, Some(_))
-                        if !RevisionMarker::from(&content.metadata).ready => {}
-                    (InputKind::ConfigMap, Some(number)) => {
-                        revisions.insert(
-                            number,
-                            StoredRevision {
-                                marker: content,
-                                copies: BTreeMap::new(),
-                            },
-                        );
-                    }
-                    _ => copies.push((*kind, name, content)),
-                }
-            }
-        }
-        for (kind, name, content) in copies {
-            if let Some((input, number)) = name
-                .strip_prefix(&names.prefixed(""))
-                .and_then(|name| name.rsplit_once('-'))
-                && let Some(revision) =
-                    canonical_number(number).and_then(|number| revisions.get_mut(&number))
-            {
-                revision.copies.insert((kind, input.into()), content);
-            }
-        }
-        Ok(revisions)
-    }
-
-    /// Whether the latest revision holds what the inputs hold now. Just after an edit, the status cannot say.
-    pub async fn has_latest_inputs(&self, api: &Api) -> Result<bool> {
-        let Some(latest) = self.status.latest() else {
-            return Ok(false);
-        };
-        if self.pinned_revision().is_some() {
-            return Ok(true);
-        }
-        let template = self.spec["template"].as_object();
-        let layout = match template {
-            Some(_) => self.layout.clone(),
-            None => self.layout_of(api, latest).await?,
-        };
-        // Reading the pod reveals its inputs, so this takes more than one round of requests.
-        let mut objects = BTreeMap::<(InputKind, String), Lookup>::new();
-        loop {
-            let mut unread = BTreeSet::new();
-            let read = &mut |kind, name: &str| {
-                let key = (kind, name.to_owned());
-                objects.get(&key).cloned().unwrap_or_else(|| {
-                    unread.insert(key);
-                    Lookup::Absent
-                })
-            };
-            let stored = Snapshot::stored(&layout, latest, read);
-            let wanted = match template {
-                Some(template) => {
-                    Snapshot::from_template(&layout, template, &self.namespace, self.name(), read)
-                }
-                None => Snapshot::from_configmap(&layout, read),
-            };
-            if unread.is_empty() {
-                let (Ok(stored), Ok(mut wanted)) = (stored, wanted) else {
-                    return Ok(false);
-                };
-                wanted.set_redeploy_reason(
-                    &layout,
-                    self.spec[REDEPLOY_KEY].as_str().unwrap_or_default(),
-                );
-                return Ok(wanted.changes_since(Some(&stored)).is_empty());
-            }
-            let reads = unread.into_iter().map(|key| async move {
-                let content = api.get_content(&self.namespace, key.0, &key.1).await?;
-                Ok::<_, ApiError>((key, Lookup::from(content)))
-            });
-            objects.extend(try_join_all(reads).await?);
-        }
-    }
-
-    /// library-go's layout, with the inputs that `revision` has copies of.
-    async fn layout_of(&self, api: &Api, revision: Revision) -> Result<Layout> {
-        let mut revisions = self
-            .revisions(api, &[InputKind::ConfigMap, InputKind::Secret])
-            .await?;
-        let copies = revisions
-            .remove(&revision)
-            .map(|revision| revision.copies)
-            .unwrap_or_default();
-        let mut pod_configmap = self.layout.pod_input.name.clone();
-        if !copies.contains_key(&(InputKind::ConfigMap, pod_configmap.clone()))
-            && let Some(((_, name), _)) = copies
-                .iter()
-                .find(|(_, content)| content.text.contains_key(POD_KEY))
-        {
-            pod_configmap = name.clone();
-        }
-        let mut inputs: Vec<Input> = copies
-            .into_keys()
-            .map(|(kind, name)| Input {
-                kind,
-                name,
-                optional: true,
-            })
-            .collect();
-        inputs.retain(|input| !input.is_same_object(&Input::config_map(&pod_configmap)));
-        Ok(Layout::library_go(&pod_configmap, inputs))
     }
 }
 

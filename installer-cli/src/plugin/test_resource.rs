@@ -1,13 +1,9 @@
 //! Resources for unit tests.
 
-use std::collections::BTreeMap;
-
-use installer_api::Revision;
-use installer_api::manifest::{Content, InputKind};
 use serde_json::{Value, json};
 
 use super::Connection;
-use super::resource::{Kind, Resource, StoredRevision};
+use super::resource::{Kind, Resource};
 
 /// The set `demo/web`, with this status.
 pub fn set(status: Value) -> Resource {
@@ -23,30 +19,4 @@ pub fn set(status: Value) -> Resource {
         &connection,
     )
     .unwrap()
-}
-
-/// A revision whose copies each hold one key.
-pub fn revision(copies: &[(InputKind, &str, &str, &str)]) -> StoredRevision {
-    let copy = |(kind, name, key, text): &(InputKind, &str, &str, &str)| {
-        (
-            (*kind, name.to_string()),
-            Content {
-                text: [(key.to_string(), text.to_string())].into(),
-                ..Content::default()
-            },
-        )
-    };
-    StoredRevision {
-        marker: Content::default(),
-        copies: copies.iter().map(copy).collect(),
-    }
-}
-
-pub fn revisions(
-    numbers: impl IntoIterator<Item = Revision>,
-) -> BTreeMap<Revision, StoredRevision> {
-    numbers
-        .into_iter()
-        .map(|number| (number, revision(&[])))
-        .collect()
 }

@@ -48,6 +48,7 @@ const DEGRADED: &[(&str, &str, &str, &[&str])] = &[
         &[
             "PodUnavailable",
             "OperandFailed",
+            "RollbackPending",
             "Halted",
             "RevisionFailed",
         ],
@@ -113,10 +114,17 @@ pub fn write(
     status.updated_nodes = None;
     status.available_nodes = None;
     status.revision_statuses.clear();
+    status.stable_revision = None;
+    status.controller_lease = None;
     for node in &mut status.node_statuses {
         node.next_retry_time = None;
         node.waiting_for = None;
         node.not_ready = false;
+        // The CRDs refuse a revision that goes down, as it does after a late rollback. The planner sees
+        // that rollback in the node's pod.
+        if let Some(stored) = resource.status.node(&node.node_name) {
+            node.current_revision = node.current_revision.max(stored.current_revision);
+        }
     }
     if !resource.spec.is_managed() {
         return;

@@ -81,6 +81,15 @@ pub struct Args {
     /// Unbroken readiness before a node is done [default: 30s for KubeAPIServer and Etcd, or else 0]
     #[arg(long, value_parser = text::duration, value_name = "DURATION")]
     min_ready_duration: Option<Duration>,
+    /// How long the inputs must stay unchanged before a revision is created
+    #[arg(long, default_value = "1s", value_parser = text::duration, value_name = "DURATION")]
+    debounce: Duration,
+    /// How long the first node's pod must stay Ready before the others get a revision; 0 is no canary [default: 30s, or as long as a liveness probe needs to stop the pod]
+    #[arg(long, value_parser = text::duration, value_name = "DURATION")]
+    canary_soak: Option<Duration>,
+    /// How long after its rollout a revision that starts to fail is still rolled back on every node
+    #[arg(long, default_value = "10m", value_parser = text::duration, value_name = "DURATION")]
+    probation: Duration,
     /// The operator's version, claimed once every node runs this release
     #[arg(
         long,
@@ -315,6 +324,9 @@ impl Args {
             self.min_ready_duration
                 .unwrap_or(Duration::from_secs(if needs_gap { 30 } else { 0 })),
         );
+        desired.policy.debounce = self.debounce;
+        desired.policy.soak = self.canary_soak;
+        desired.policy.probation = self.probation;
         desired.policy.budget = Budget::Serial;
         // Operators ship their own monitor with the revision where they want one.
         desired.policy.startup_monitor = Some(false);

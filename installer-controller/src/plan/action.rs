@@ -53,8 +53,14 @@ pub struct Install {
     pub id: InstallId,
     /// What the installer is to do.
     pub mode: InstallMode,
-    /// The node's current revision.
+    /// The revision of the pod that last became available on the node.
     pub current: Option<Revision>,
+    /// Whether that revision has failed, or has not passed its soak.
+    pub is_current_unproven: bool,
+    /// Whether the running pod may stay if it already has the revision's pod and files.
+    pub may_keep_pod: bool,
+    /// Whether a report may quote the pod's output.
+    pub may_quote_output: bool,
     /// The revisions that stay on the node's disk. `None` keeps them all.
     pub keep: Option<Vec<Revision>>,
     /// The images to pull first, each with its pull policy.

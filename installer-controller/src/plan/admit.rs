@@ -21,7 +21,8 @@ pub fn admit(nodes: &[NodeRollout], gates: &Gates) -> Vec<Admission> {
         if !matches!(node.phase, NodePhase::Installing { .. }) {
             continue;
         }
-        if can_withdraw(node) && !budget.has_room_for(index) {
+        let is_unselected = gates.selection.is_empty && !node.record.is_falling_back();
+        if can_withdraw(node) && (is_unselected || !budget.has_room_for(index)) {
             admissions[index] = Admission::Withdrawn;
         } else {
             budget.count_as(index, Availability::Unavailable);
@@ -41,15 +42,24 @@ pub fn admit(nodes: &[NodeRollout], gates: &Gates) -> Vec<Admission> {
         }
     }
     queue.sort_by_key(|(_, node, _)| Priority::of(node));
+    let mut canary = gates.canary.node.as_deref();
     for (index, node, disruption) in queue {
         let outcome = Candidate {
             node,
             index,
             disruption,
             budget: &budget,
+            canary,
             gates,
         }
         .pass_gates();
+        let slot = outcome
+            .as_ref()
+            .err()
+            .map_or(Slot::Hold, |blocker| blocker.slot(node));
+        if slot == Slot::Hold && matches!(disruption, Disruption::Install) {
+            canary.get_or_insert(node.name());
+        }
         if !matches!(disruption, Disruption::Rollback) {
             update_budget(&mut budget, index, node, outcome.as_ref().err());
         }
@@ -71,7 +81,9 @@ fn can_withdraw(node: &NodeRollout) -> bool {
     let has_written = mirror.install == installer.install;
     // library-go's installer has no install ID, and killing it could leave half a manifest.
     let is_ours = installer.install.is_some();
-    is_ours && !has_written && node.view.is_ready() && !node.record.is_falling_back()
+    let has_never_worked =
+        node.record.is_falling_back() && node.record.current < node.record.target;
+    is_ours && !has_written && node.view.is_ready() && !has_never_worked
 }
 
 fn update_budget(

@@ -10,12 +10,16 @@ use super::context::Context;
 use super::node_view::NodeView;
 use super::phase::{Disruption, Failure, NodePhase, StartStep};
 use super::record::{NodeRecord, PodOutcome};
-use super::timer::Timer;
+use super::timer::{Deadline, Timer};
 use super::transition::{Observation, Transition};
 use super::{Pod, PodPhase};
 
 /// Added to the deadline when a monitor decides: time for it to start, fall back and be heard from.
 const MONITOR_MARGIN: Duration = Duration::from_secs(120);
+
+/// The kubelet reports a pod that it refuses on the old pod's mirror. That mirror may still show an earlier
+/// refusal, but a pod that was admitted has replaced it by this time.
+const REFUSAL_DELAY: Duration = Duration::from_secs(20);
 
 /// The attempt that a node's record names.
 pub struct Attempt<'v, 'a> {
@@ -33,6 +37,14 @@ impl<'a> Attempt<'_, 'a> {
             .node
             .mirror
             .filter(|mirror| self.has_installed(mirror, installer));
+        if let Some(digest) = installer.and_then(kept_manifest) {
+            let kept_pod = self
+                .node
+                .mirror
+                .filter(|mirror| mirror.digest.as_ref() == Some(&digest));
+            return self.starting(installer, kept_pod, Some(digest));
+        }
+
         match installer {
             // This comes before the next arm, because the kubelet marks a deleted pod as Failed.
             Some(installer) if installer.deleting && installer.phase != PodPhase::Succeeded => {
@@ -43,13 +55,21 @@ impl<'a> Attempt<'_, 'a> {
             }
             Some(installer) if !installer.is_finished() => self.installing(installer),
             None if new_pod.is_none() => self.not_started(),
-            _ => self.starting(installer, new_pod),
+            _ => self.starting(installer, new_pod, None),
         }
     }
 
     /// Whether `mirror` shows the manifest that this attempt wrote.
     fn has_installed(&self, mirror: &Pod, installer: Option<&Pod>) -> bool {
         if mirror.install.as_ref() == Some(&self.id) {
+            return true;
+        }
+        // If the startup monitor has fallen back first, a rollback leaves its manifest as it is.
+        if self.record.is_falling_back()
+            && installer.is_some_and(|installer| installer.phase == PodPhase::Succeeded)
+            && self.node.has_fallen_back_from(self.target)
+            && mirror.install == self.id.previous()
+        {
             return true;
         }
         // library-go's installer and startup monitor put no install ID on a manifest.
@@ -73,6 +93,7 @@ impl<'a> Attempt<'_, 'a> {
     /// The attempt has no installer yet, so the node needs one, unless it has halted.
     fn not_started(&self) -> Observation<'a> {
         let disruption = match self.record.pod_failure().map(|pod| pod.outcome) {
+            _ if self.record.awaits_rollback_of(self.target) => Disruption::ProbationRollback,
             Some(PodOutcome::FallingBack) => Disruption::Rollback,
             Some(PodOutcome::Halted) if self.has_recovered() || !self.may_retry_halted() => {
                 return self.halted();
@@ -100,19 +121,39 @@ impl<'a> Attempt<'_, 'a> {
 
     fn has_recovered(&self) -> bool {
         self.node.is_available()
-            && self
-                .node
-                .mirror
-                .is_some_and(|mirror| self.context.runs_revision(mirror, self.target))
+            && self.node.runs(self.target, self.record, self.context)
+            && self.recovery().is_none_or(|deadline| deadline.has_passed())
+    }
+
+    /// A pod that keeps exiting is Ready between its exits, so that alone is no recovery.
+    fn recovery(&self) -> Option<Deadline> {
+        self.node.mirror.filter(|mirror| mirror.exits > 0)?;
+        // A first pod often exits until the pods that it needs have been installed too.
+        let limit = match self.record.current {
+            Some(_) => self.context.policy.deadline,
+            None => self.context.soak,
+        };
+        self.node.unbroken(limit, self.context)
     }
 
     /// A halted pod can still recover, or be replaced on the node by a fallback.
     fn halted(&self) -> Observation<'a> {
+        let halted = NodePhase::Halted {
+            recovery: self.recovery(),
+        };
         let Some(mirror) = self.node.mirror else {
-            return NodePhase::Halted.into();
+            return halted.into();
         };
         if self.has_recovered() {
-            return Transition::Succeeded(self.target).into();
+            let kept_manifest = mirror
+                .digest
+                .clone()
+                .filter(|_| self.record.has_kept(mirror));
+            return Transition::Succeeded {
+                revision: self.target,
+                kept_manifest,
+            }
+            .into();
         }
         // The halted pod's own attempt is one or two before this one, since a refused rollback counts too.
         let is_recent = mirror
@@ -123,7 +164,7 @@ impl<'a> Attempt<'_, 'a> {
             Some(fallback) if fallback.revision == self.target && is_recent => {
                 self.failed(Reason::OperandFailedFallback, &fallback.message)
             }
-            _ => NodePhase::Halted.into(),
+            _ => halted.into(),
         }
     }
 
@@ -135,7 +176,7 @@ impl<'a> Attempt<'_, 'a> {
             );
             return self.failed(Reason::InstallerFailed, message);
         };
-        let report = Report::parse(&self.context.redact(&termination.message));
+        let report = Report::parse(&termination.message);
         match report.reason {
             Reason::Halted => self.failed(Reason::Halted, report.message),
             reason => self.failed(
@@ -175,9 +216,15 @@ impl<'a> Attempt<'_, 'a> {
         self.failed(Reason::InstallerTimedOut, message)
     }
 
-    /// The manifest is written. `new_pod` is its mirror pod, once that has appeared.
-    fn starting(self, installer: Option<&Pod>, new_pod: Option<&Pod>) -> Observation<'a> {
-        if let Some(fallback) = new_pod.and_then(|pod| pod.fallback.as_ref()) {
+    /// The manifest is written, or an earlier one was kept. `new_pod` is its mirror pod, once that has appeared.
+    fn starting(
+        self,
+        installer: Option<&Pod>,
+        new_pod: Option<&Pod>,
+        kept_manifest: Option<String>,
+    ) -> Observation<'a> {
+        let is_kept = kept_manifest.is_some();
+        if !is_kept && let Some(fallback) = new_pod.and_then(|pod| pod.fallback.as_ref()) {
             return self.failed(Reason::OperandFailedFallback, &fallback.message);
         }
         if !self.node.is_reachable() {
@@ -195,7 +242,8 @@ impl<'a> Attempt<'_, 'a> {
             }
         }
 
-        let is_monitored = !self.record.is_falling_back()
+        let is_monitored = !is_kept
+            && !self.record.is_falling_back()
             && new_pod.map_or_else(|| self.context.installs_monitor(), |pod| pod.monitored);
         let step = match new_pod {
             None if self.node.mirror.is_some() => StartStep::OldPodToStop,
@@ -203,20 +251,33 @@ impl<'a> Attempt<'_, 'a> {
             Some(_) if !self.node.is_ready() => StartStep::Readiness,
             Some(_) if is_monitored && finished_monitor.is_none() => StartStep::MonitorResult,
             Some(_) if !self.node.is_available() => StartStep::MinReady,
-            Some(_) => return Transition::Succeeded(self.target).into(),
+            Some(_) => {
+                return Transition::Succeeded {
+                    revision: self.target,
+                    kept_manifest,
+                }
+                .into();
+            }
         };
 
         // The installer's pod remembers the old grace period after the old mirror pod has gone.
         let old_grace_period = installer
             .and_then(|pod| pod.old_grace_period)
             .unwrap_or(self.node.grace_period());
-        let monitor_decides = is_monitored
-            || self
-                .context
-                .latest
-                .is_some_and(|latest| latest.ships_monitor);
+        let ships_monitor = self
+            .context
+            .latest
+            .is_some_and(|latest| latest.ships_monitor);
+        let monitor_decides = is_monitored || ships_monitor;
+        // library-go's monitor takes no lock of ours, so a rollback would race with it.
+        let may_fail_early = !ships_monitor && !self.record.is_falling_back();
+        let seems_refused = may_fail_early
+            && new_pod.is_none()
+            && self.node.mirror.is_some_and(|old| old.is_refused);
         let mut limit = old_grace_period + self.context.policy.deadline;
-        if monitor_decides {
+        if seems_refused {
+            limit = REFUSAL_DELAY;
+        } else if monitor_decides {
             limit += MONITOR_MARGIN;
         }
         let timer = Timer::PodStart {
@@ -226,11 +287,19 @@ impl<'a> Attempt<'_, 'a> {
         };
         let deadline = self.context.clock.deadline(timer, limit);
 
-        if !monitor_decides && new_pod.is_some_and(|pod| pod.phase == PodPhase::Failed) {
+        if may_fail_early && new_pod.is_some() && self.node.is_crash_looping() {
+            // Even a node that is to halt gets a rollback's installer, which alone can read the pod's output.
+            return self.failed(
+                Reason::OperandFailed,
+                self.node.explain("the pod keeps exiting"),
+            );
+        }
+        let has_ended = new_pod.is_some_and(|pod| pod.phase == PodPhase::Failed);
+        if (may_fail_early && has_ended) || (seems_refused && deadline.has_passed()) {
             return self.pod_failed(
                 "the kubelet refused the pod".into(),
-                new_pod,
-                monitor_decides,
+                self.node.mirror,
+                false,
             );
         }
         if deadline.has_passed()
@@ -275,7 +344,7 @@ impl<'a> Attempt<'_, 'a> {
         *created > installer.created && !self.context.is_known_revision(install)
     }
 
-    /// Where a monitor decides, the controller does not fall back, since the two would race.
+    /// A monitor that decides has had the whole deadline to fall back, so the controller does not.
     fn pod_failed(
         &self,
         mut message: String,
@@ -300,6 +369,12 @@ impl<'a> Attempt<'_, 'a> {
         }
         Transition::Failed(self.target, Failure::new(reason, message)).into()
     }
+}
+
+/// The digest of the manifest that `installer` left in place, if it found nothing to change.
+fn kept_manifest(installer: &Pod) -> Option<String> {
+    let report = Report::parse(&installer.termination.as_ref()?.message);
+    (report.reason == Reason::Unchanged).then_some(report.message)
 }
 
 /// The phase of a node that needs an attempt at `revision`, with any backoff that it is in.

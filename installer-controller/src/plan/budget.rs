@@ -81,12 +81,13 @@ impl DisruptionBudget {
         self.unavailable + self.unconfirmed - own < self.max_unavailable
     }
 
-    /// Whether there is a slot for `node`. A first install needs none, except in a serial rollout.
-    pub fn has_slot_for(&self, node: &NodeRollout, is_first_install: bool) -> bool {
+    /// Whether there is a slot for `node`. A change that stops no working pod and must not wait needs
+    /// none, except in a serial rollout.
+    pub fn has_slot_for(&self, node: &NodeRollout, needs_none: bool) -> bool {
         if self.is_serial {
             return self.slots_in_use == 0 && (node.holds_slot() || self.targets == 0);
         }
-        is_first_install || self.slots_in_use < self.max_unavailable
+        needs_none || self.slots_in_use < self.max_unavailable
     }
 
     pub fn take_slot(&mut self, index: usize, node: &NodeRollout) {
@@ -139,7 +140,7 @@ fn availability(node: &NodeRollout) -> Availability {
         | NodePhase::InstallerTerminating { .. }
         | NodePhase::Starting { .. }
         | NodePhase::Unreachable
-        | NodePhase::Halted
+        | NodePhase::Halted { .. }
         | NodePhase::RevisionMissing(_)
         | NodePhase::Orphaning
         | NodePhase::Uninstalling { .. } => Availability::Unavailable,

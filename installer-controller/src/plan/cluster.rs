@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use installer_api::protocol::InstallId;
+use installer_api::protocol::{InstallId, names};
 use installer_api::{Revision, Time};
 
 /// Nodes by name.
@@ -26,6 +26,8 @@ pub struct Node {
     pub labels: BTreeMap<String, String>,
     /// Whether its Ready condition is True.
     pub ready: bool,
+    /// The ID of its current boot.
+    pub boot_id: String,
     /// Whether it is cordoned.
     pub unschedulable: bool,
     /// Its first internal address.
@@ -96,14 +98,26 @@ pub struct Pod {
     pub node_uid: Option<String>,
     /// Its install ID. A pod that library-go created has none.
     pub install: Option<InstallId>,
+    /// The digest of a mirror pod's manifest, if our installer wrote that.
+    pub digest: Option<String>,
+    /// For an installer, the image that the controller was told to use when it created the pod.
+    pub installer_image: Option<String>,
     /// Its `revision` label.
     pub revision: Option<Revision>,
     /// Set on a pod that was restored because another revision failed.
     pub fallback: Option<Fallback>,
     /// Whether a startup monitor watches it.
     pub monitored: bool,
+    /// Whether its priority class is one of Kubernetes' two critical ones.
+    pub is_critical: bool,
     /// Its phase.
     pub phase: PodPhase,
+    /// Whether the kubelet has refused to run it, or the static pod that was to replace it.
+    pub is_refused: bool,
+    /// The most times that any one of its containers has exited.
+    pub exits: u32,
+    /// Whether a container has exited, and has not been started again.
+    pub is_crashed: bool,
     /// While it is Ready: since when. This is by its node's clock, so only a change of it means anything.
     pub ready_since: Option<Time>,
     /// Whether its init containers have all ended well.
@@ -143,6 +157,8 @@ pub struct Fallback {
     pub revision: Revision,
     /// How it failed.
     pub message: String,
+    /// Whether an admin did it, with `installer-cli restore`.
+    pub is_by_hand: bool,
 }
 
 /// How a container ended.
@@ -150,7 +166,7 @@ pub struct Fallback {
 pub struct Termination {
     /// The container's name, or `kubelet` for a pod that was refused.
     pub container: String,
-    /// Its termination message.
+    /// Its termination message if it is one of our containers, and otherwise its exit code.
     pub message: String,
 }
 
@@ -165,14 +181,7 @@ pub struct Waiting {
 
 impl Waiting {
     pub(crate) fn is_image_error(&self) -> bool {
-        const REASONS: [&str; 5] = [
-            "ErrImagePull",
-            "ImagePullBackOff",
-            "ErrImageNeverPull",
-            "ImageInspectError",
-            "InvalidImageName",
-        ];
-        REASONS.contains(&self.reason.as_str())
+        names::is_image_error(&self.reason)
     }
 }
 

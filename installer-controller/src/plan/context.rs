@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use installer_api::Revision;
 use installer_api::protocol::{InstallId, Layout};
-use installer_api::text::one_line;
 
+use super::record::NodeRecord;
 use super::timer::Clock;
+use super::trust::Trust;
 use super::{Latest, Next, Now, Observed, Pod, PodPhase, Policy, Timers};
 
 pub struct Context<'a> {
@@ -16,12 +17,16 @@ pub struct Context<'a> {
     pub latest: Option<&'a Latest>,
     /// How long a pod must be Ready before it counts as available.
     pub min_ready: Duration,
+    /// How long the canary's pod must stay Ready with no restart.
+    pub soak: Duration,
+    pub trust: Trust,
     pub clock: Clock<'a>,
 }
 
 impl<'a> Context<'a> {
     pub fn new(observed: Observed<'a>, timers: &'a Timers, now: Now) -> Self {
         let latest = observed.revisions.latest.as_ref();
+        let clock = Clock { now, timers };
         Self {
             observed,
             policy: &observed.desired.policy,
@@ -30,7 +35,11 @@ impl<'a> Context<'a> {
             min_ready: latest.map_or(Duration::ZERO, |latest| {
                 observed.desired.min_ready(&latest.pod)
             }),
-            clock: Clock { now, timers },
+            soak: latest.map_or(Duration::ZERO, |latest| observed.desired.soak(&latest.pod)),
+            trust: latest
+                .map(|latest| Trust::of(latest, &observed, clock))
+                .unwrap_or_default(),
+            clock,
         }
     }
 
@@ -42,7 +51,7 @@ impl<'a> Context<'a> {
     pub fn is_latest_outdated(&self) -> bool {
         matches!(
             self.observed.revisions.next,
-            Next::Create(_) | Next::Refused(_)
+            Next::Create(_) | Next::Debouncing | Next::Refused(_)
         )
     }
 
@@ -69,9 +78,15 @@ impl<'a> Context<'a> {
             .any(|uid| *uid == install.revision_uid)
     }
 
-    /// Whether `mirror` runs `revision`, from any attempt.
-    pub fn runs_revision(&self, mirror: &Pod, revision: Revision) -> bool {
-        if mirror.fallback.is_some() || mirror.phase == PodPhase::Failed {
+    /// Whether `mirror` runs `revision`, from any attempt, or from an earlier install that the node kept for it.
+    pub fn runs_revision(&self, mirror: &Pod, record: &NodeRecord, revision: Revision) -> bool {
+        if mirror.phase == PodPhase::Failed {
+            return false;
+        }
+        if record.current == Some(revision) && record.has_kept(mirror) {
+            return true;
+        }
+        if mirror.fallback.is_some() {
             return false;
         }
         match &mirror.install {
@@ -89,22 +104,5 @@ impl<'a> Context<'a> {
         self.latest.is_some_and(|latest| {
             !latest.ships_monitor && self.observed.desired.wants_monitor(&latest.pod)
         })
-    }
-
-    /// A container's output as one line, without the values of the revision's Secrets.
-    pub fn redact(&self, output: &str) -> String {
-        const SHORTEST_SECRET: usize = 4;
-        let mut output = output.to_owned();
-        let secrets = self.latest.iter().flat_map(|latest| &latest.secrets);
-        for value in secrets.flat_map(|secret| secret.binary.values()) {
-            let plain = String::from_utf8_lossy(&value.0);
-            let base64 = serde_json::json!(value);
-            for part in plain.lines().map(str::trim).chain(base64.as_str()) {
-                if part.len() >= SHORTEST_SECRET {
-                    output = output.replace(part, "[secret]");
-                }
-            }
-        }
-        one_line(&output, 800)
     }
 }

@@ -90,6 +90,14 @@ pub struct History {
 pub struct Policy {
     /// How many nodes may be unavailable at once.
     pub budget: Budget,
+    /// How long the pod and its inputs must stay unchanged before a revision is created. 0 also turns
+    /// off the rate limit for a busy input.
+    pub debounce: Duration,
+    /// How long the first node's pod must stay Ready with no restart before the others get a revision.
+    /// `None` is 30 s, or as long as a liveness probe needs to stop the pod. 0 turns the canary off.
+    pub soak: Option<Duration>,
+    /// How long after its rollout a revision that starts to fail is still rolled back on every node.
+    pub probation: Duration,
     /// Unbroken readiness before a node counts. `None` is 0, or 10 s if a container has no readiness probe.
     pub min_ready: Option<Duration>,
     /// For the installer, and for the new pod after the old one's grace period.
@@ -126,6 +134,9 @@ impl Default for Policy {
     fn default() -> Self {
         Self {
             budget: Budget::Nodes(1),
+            debounce: Duration::from_secs(1),
+            soak: None,
+            probation: Duration::from_secs(600),
             min_ready: None,
             deadline: Duration::from_secs(300),
             on_failure: OnFailure::Auto,
@@ -203,6 +214,14 @@ impl Desired {
         self.policy
             .min_ready
             .unwrap_or(Duration::from_secs(if is_unprobed { 10 } else { 0 }))
+    }
+
+    pub(crate) fn soak(&self, pod: &Manifest) -> Duration {
+        const DEFAULT: Duration = Duration::from_secs(30);
+        /// For the kubelet to report a container that it has stopped.
+        const MARGIN: Duration = Duration::from_secs(5);
+        let liveness = pod.time_to_fail_liveness().unwrap_or_default() + MARGIN;
+        self.policy.soak.unwrap_or(DEFAULT.max(liveness))
     }
 
     pub(crate) fn wants_monitor(&self, pod: &Manifest) -> bool {

@@ -15,6 +15,7 @@ use installer_api::{Revision, Time};
 
 use super::NodeCheck;
 use super::budget::DisruptionBudget;
+use super::canary::Canary;
 use super::context::Context;
 use super::membership::Selection;
 use super::phase::{Disruption, NodePhase, NodeRollout, StartStep};
@@ -23,10 +24,12 @@ use super::revision_failure::RevisionFailure;
 type Gate = fn(&Candidate) -> Result<(), Blocker>;
 
 const INSTALL_GATES: &[Gate] = &[
+    node_is_selected,
     node_is_reachable,
     rollout_is_not_paused,
     latest_revision_is_wanted,
     revision_has_not_failed,
+    canary_has_passed,
     budget_has_room,
     slot_is_free,
     node_has_an_entry,
@@ -38,6 +41,14 @@ const INSTALL_GATES: &[Gate] = &[
 
 /// The node is down already, and holds its slot.
 const ROLLBACK_GATES: &[Gate] = &[node_is_reachable, backoff_has_ended];
+
+const PROBATION_ROLLBACK_GATES: &[Gate] = &[
+    node_is_reachable,
+    budget_has_room,
+    slot_is_free,
+    other_nodes_are_confirmed,
+    backoff_has_ended,
+];
 
 const REMOVAL_GATES: &[Gate] = &[
     node_is_reachable,
@@ -62,6 +73,8 @@ pub enum Admission {
 /// Why a node may not be disrupted yet.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Blocker {
+    /// The selector matches no node. The nodes that it did match keep their entries, and get nothing.
+    NotSelected,
     NodeUnreachable,
     Paused,
     /// The latest revision is about to be replaced, or the spec is invalid.
@@ -70,6 +83,11 @@ pub enum Blocker {
     RevisionFailed {
         revision: Revision,
         node: String,
+    },
+    /// The pod on this node has yet to stay Ready for the soak time.
+    Canary {
+        node: String,
+        soak: Duration,
     },
     /// Stopping this node's pod would exceed `maxUnavailable`. It names the nodes that are down
     /// for reasons of their own, if any.
@@ -110,9 +128,11 @@ impl Blocker {
             Self::NodeUnreachable | Self::Paused | Self::RevisionOutdated | Self::NoEntry => {
                 Slot::Unchanged
             }
-            Self::RevisionFailed { .. } | Self::BudgetExhausted { .. } | Self::NoSlot => {
-                Slot::Release
-            }
+            Self::NotSelected
+            | Self::Canary { .. }
+            | Self::RevisionFailed { .. }
+            | Self::BudgetExhausted { .. }
+            | Self::NoSlot => Slot::Release,
             Self::Unconfirmed if !node.holds_slot() => Slot::Unchanged,
             Self::Unconfirmed
             | Self::LossNotRecorded
@@ -125,6 +145,10 @@ impl Blocker {
 impl fmt::Display for Blocker {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::NotSelected => formatter.write_str("the node to be selected again"),
+            Self::Canary { node, soak } => {
+                write!(formatter, "the canary on {node} to stay Ready for {soak:?}")
+            }
             Self::NodeUnreachable => formatter.write_str("the node to be reachable"),
             Self::Paused => formatter.write_str("the rollout to be resumed"),
             Self::RevisionOutdated => formatter.write_str("the next revision"),
@@ -157,6 +181,7 @@ pub const BRIEF_START: Duration = Duration::from_secs(3);
 pub fn waiting_for(node: &NodeRollout, admission: &Admission, is_brief: bool) -> Option<String> {
     let text = match (admission, &node.phase) {
         (Admission::Blocked(Blocker::RevisionFailed { .. }), _) if is_brief => "a fix",
+        (Admission::Blocked(Blocker::Canary { .. }), _) if is_brief => "the canary",
         (Admission::Blocked(Blocker::BudgetExhausted { .. }), _) if is_brief => "a free slot",
         (Admission::Blocked(blocker), _) => return Some(blocker.to_string()),
         (_, NodePhase::Idle) => return None,
@@ -200,7 +225,7 @@ pub fn waiting_for(node: &NodeRollout, admission: &Admission, is_brief: bool) ->
             return Some(StartStep::Readiness.to_string());
         }
         (_, NodePhase::Starting { step, .. }) => return Some(step.to_string()),
-        (_, NodePhase::Halted) => "a new revision, or its halted pod to become Ready",
+        (_, NodePhase::Halted { .. }) => "a new revision, or its halted pod to become Ready",
         (_, NodePhase::RevisionMissing(target)) => {
             return Some(format!("a revision to replace {target}, which is gone"));
         }
@@ -213,6 +238,7 @@ pub struct Gates<'a> {
     pub context: &'a Context<'a>,
     pub selection: Selection,
     pub revision_failure: Option<RevisionFailure>,
+    pub canary: Canary,
     /// The names of the selected nodes that are down, and are not being changed.
     unavailable: Option<String>,
 }
@@ -231,6 +257,7 @@ impl<'a> Gates<'a> {
             context,
             selection,
             revision_failure: RevisionFailure::of_latest(nodes, context),
+            canary: Canary::of_latest(nodes, context),
             unavailable: (!names.is_empty()).then(|| join_first_few(&names, ", ")),
         }
     }
@@ -269,6 +296,8 @@ pub struct Candidate<'c, 'a> {
     pub index: usize,
     pub disruption: &'c Disruption,
     pub budget: &'c DisruptionBudget,
+    /// The node that has the latest revision first, or has been admitted for it in this plan.
+    pub canary: Option<&'c str>,
     pub gates: &'c Gates<'c>,
 }
 
@@ -277,6 +306,7 @@ impl Candidate<'_, '_> {
         let gates = match self.disruption {
             Disruption::Install | Disruption::Reinstall { .. } => INSTALL_GATES,
             Disruption::Rollback => ROLLBACK_GATES,
+            Disruption::ProbationRollback => PROBATION_ROLLBACK_GATES,
             Disruption::Removal => REMOVAL_GATES,
         };
         for gate in gates {
@@ -284,6 +314,13 @@ impl Candidate<'_, '_> {
         }
         Ok(())
     }
+}
+
+fn node_is_selected(Candidate { gates, .. }: &Candidate) -> Result<(), Blocker> {
+    if gates.selection.is_empty {
+        return Err(Blocker::NotSelected);
+    }
+    Ok(())
 }
 
 fn node_is_reachable(Candidate { node, .. }: &Candidate) -> Result<(), Blocker> {
@@ -307,13 +344,18 @@ fn latest_revision_is_wanted(Candidate { gates, .. }: &Candidate) -> Result<(), 
     Ok(())
 }
 
-/// A revision that has failed does not spread. The nodes on which it failed may try it again, and so
-/// may a node with no pod, which has nothing to lose.
+/// A revision that has failed does not spread. The one node on which it failed may try it again, and so
+/// may a node with no pod, which has nothing to lose. If it failed on several, they wait for the admin.
 fn revision_has_not_failed(Candidate { node, gates, .. }: &Candidate) -> Result<(), Blocker> {
     let Some(failure) = &gates.revision_failure else {
         return Ok(());
     };
-    if node.has_pod_failure(failure.revision) {
+    if let Some(failed) = node.record.unresolved_failure(failure.revision)
+        && failed.pod.is_some()
+        && (failure.is_on_one_node
+            || failed.is_retry_requested(gates.context.policy)
+            || !node.view.is_ready())
+    {
         return Ok(());
     }
     // A retry on the failed node may be waiting for this broken one, which must not wait for it in turn.
@@ -322,6 +364,28 @@ fn revision_has_not_failed(Candidate { node, gates, .. }: &Candidate) -> Result<
         return Err(Blocker::RevisionFailed {
             revision: failure.revision,
             node: failure.node.clone(),
+        });
+    }
+    Ok(())
+}
+
+/// One working pod at most is replaced by a revision that has not passed its soak.
+fn canary_has_passed(
+    Candidate {
+        node,
+        canary,
+        gates,
+        ..
+    }: &Candidate,
+) -> Result<(), Blocker> {
+    if let Some(canary) = canary
+        && *canary != node.name()
+        && !gates.canary.has_passed
+        && node.view.is_ready()
+    {
+        return Err(Blocker::Canary {
+            node: (*canary).into(),
+            soak: gates.context.soak,
         });
     }
     Ok(())
@@ -348,12 +412,14 @@ fn budget_has_room(
 fn slot_is_free(
     Candidate {
         node,
+        disruption,
         budget,
         gates,
         ..
     }: &Candidate,
 ) -> Result<(), Blocker> {
-    if !budget.has_slot_for(node, gates.is_first_install(node)) {
+    let is_urgent = matches!(disruption, Disruption::ProbationRollback) && !node.view.is_ready();
+    if !budget.has_slot_for(node, is_urgent || gates.is_first_install(node)) {
         return Err(Blocker::NoSlot);
     }
     Ok(())

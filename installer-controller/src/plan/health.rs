@@ -16,6 +16,8 @@ pub struct Health {
     pub available: Condition,
     /// Whether the latest inputs have yet to reach every node.
     pub progressing: Condition,
+    /// Set while a pin keeps a newer spec, or newer inputs, from the nodes.
+    pub pinned: Option<Condition>,
     /// What is wrong, and has lasted long enough to count.
     pub problems: Vec<Problem>,
     /// Whether every node runs the latest inputs and is Ready. Only then may a version be claimed.
@@ -72,8 +74,8 @@ impl Health {
         )
     }
 
-    /// Sets `Available`, `Progressing` and `Degraded`. It also sets `Stalled` or `Reconciling`, which
-    /// kstatus reads, and which are present only while they are True.
+    /// Sets `Available`, `Progressing` and `Degraded`. It also sets `Pinned`, and for kstatus `Stalled` or
+    /// `Reconciling`, which are present only while they are True.
     pub fn write(&self, status: &mut Status, now: Now) {
         let degraded = Self::degraded("Degraded", &self.problems);
         let mut conditions = vec![
@@ -81,6 +83,7 @@ impl Health {
             self.progressing.clone(),
             degraded.clone(),
         ];
+        conditions.extend(self.pinned.clone());
         if degraded.is_true() {
             conditions.push(Condition::new(
                 "Stalled",
@@ -91,8 +94,10 @@ impl Health {
         } else if !self.settled {
             let message = "not every node runs the latest inputs and is Ready";
             conditions.push(Condition::new("Reconciling", true, "NotSettled", message));
+        } else if self.pinned.is_some() {
+            conditions.push(Condition::new("Stalled", true, "Pinned", "see Pinned"));
         }
-        for kind in ["Stalled", "Reconciling"] {
+        for kind in ["Pinned", "Stalled", "Reconciling"] {
             if conditions.iter().all(|condition| condition.kind != kind) {
                 status.conditions.retain(|condition| condition.kind != kind);
             }
@@ -129,6 +134,7 @@ impl Health {
         Self {
             available,
             progressing,
+            pinned: status.condition("Pinned").cloned(),
             problems: vec![problem],
             settled: false,
         }

@@ -2,9 +2,12 @@
 
 use std::net::SocketAddr;
 
+use installer_api::Revision;
 use installer_api::protocol::{InstallMode, Peers};
+use installer_api::resource::{Reason, RevisionPhase};
 use serde_json::Value;
 
+use super::context::Context;
 use super::gates::Gates;
 use super::node_view::NodeView;
 use super::phase::NodeRollout;
@@ -21,7 +24,12 @@ pub fn describe(node: &NodeRollout, selected: &[NodeRollout], gates: &Gates) -> 
         revision,
         id: context.install_id(revision, node.record.attempt_at(revision))?,
         mode: InstallMode::Install,
-        current: node.record.current,
+        current: last_available(node),
+        is_current_unproven: is_current_unproven(node, context),
+        may_keep_pod: false,
+        may_quote_output: context
+            .latest
+            .is_some_and(|latest| latest.number == revision && !latest.reads_secret),
         keep: kept.map(Vec::from_iter),
         pull: Vec::new(),
         peers: None,
@@ -50,7 +58,35 @@ pub fn describe(node: &NodeRollout, selected: &[NodeRollout], gates: &Gates) -> 
     }
     install.pull = images_to_pull(&node.view, context.latest?);
     install.monitor = context.installs_monitor();
+    // An installer that is embedded in another binary may have failed only to report that it kept the pod.
+    let has_installer_failed = node
+        .record
+        .failure_at(revision)
+        .is_some_and(|failed| failed.reason() == Reason::InstallerFailed);
+    install.may_keep_pod =
+        context.layout.rules.keeps_unchanged_pods && node.view.is_ready() && !has_installer_failed;
     Some(install)
+}
+
+/// The revision in the label of the last pod that was seen to work. That is not the node's current one
+/// if it kept an earlier pod, or if it has none and runs the pod of a set that was deleted.
+fn last_available(node: &NodeRollout) -> Option<Revision> {
+    match node.view.mirror {
+        Some(mirror) if node.record.has_kept(mirror) => mirror.revision,
+        Some(mirror) if node.record.current.is_none() && node.view.is_ready() => mirror.revision,
+        _ => node.record.current,
+    }
+}
+
+fn is_current_unproven(node: &NodeRollout, context: &Context) -> bool {
+    let Some(current) = node.record.current else {
+        return false;
+    };
+    let entry = context.observed.status.revision(current);
+    node.record.awaits_rollback_of(current)
+        || entry.is_some_and(|entry| {
+            !matches!(entry.phase, RevisionPhase::Promoted | RevisionPhase::Stable)
+        })
 }
 
 fn peers(node: &NodeRollout, selected: &[NodeRollout], port: u16, budget: Budget) -> Peers {

@@ -12,9 +12,12 @@ mod action;
 mod admit;
 mod attempt;
 mod budget;
+mod canary;
 mod check;
 mod cluster;
 mod context;
+mod crash_loop;
+mod debounce;
 mod degraded;
 mod desired;
 mod gates;
@@ -25,15 +28,18 @@ mod node_view;
 mod observe;
 mod phase;
 mod planner;
+mod probation;
 mod prune;
 mod record;
 mod revision_failure;
+mod revision_statuses;
 mod revisions;
 mod stale_installers;
 mod status;
 mod summarize;
 mod timer;
 mod transition;
+mod trust;
 mod wake;
 
 use std::time::Duration;
@@ -43,6 +49,7 @@ use installer_api::resource::{Event, Reason, Status};
 pub use self::action::{Action, Install};
 pub use self::check::{CheckAnswer, NodeCheck, NodeChecks};
 pub use self::cluster::{Fallback, Images, Node, Nodes, Pod, PodPhase, Pods, Termination, Waiting};
+pub use self::debounce::Debounce;
 pub use self::degraded::DegradedCause;
 pub use self::desired::{Budget, Certs, Desired, History, Policy, Source};
 pub use self::health::{Health, Problem, RevisionCounts};
@@ -70,6 +77,8 @@ pub struct Observed<'a> {
     pub deleting: bool,
     /// The answers of the operator's `before_node` hook. `None` means that it has no such hook.
     pub node_checks: Option<&'a NodeChecks>,
+    /// The image that new installers get.
+    pub installer_image: Option<&'a str>,
     /// What is failing outside the planner: watches, and the actions of earlier plans.
     pub errors: &'a [DegradedCause],
 }
@@ -92,6 +101,7 @@ impl<'a> Observed<'a> {
             generation: None,
             deleting: false,
             node_checks: None,
+            installer_image: None,
             errors: &[],
         }
     }

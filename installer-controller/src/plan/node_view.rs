@@ -7,6 +7,7 @@ use installer_api::manifest::DEFAULT_GRACE_PERIOD;
 use installer_api::protocol::names;
 
 use super::context::Context;
+use super::crash_loop::PodHistory;
 use super::record::NodeRecord;
 use super::timer::{Deadline, Timer};
 use super::{Node, Pod};
@@ -23,6 +24,9 @@ pub struct NodeView<'a> {
     pub installers: Vec<InstallerPod<'a>>,
     pub uninstaller: Option<&'a Pod>,
     pub readiness: Readiness,
+    pub history: PodHistory,
+    /// How long until the pod counts as crash-looping, if it stays down. Zero means that it does.
+    pub time_to_crash_loop: Option<Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -52,6 +56,9 @@ impl<'a> NodeView<'a> {
         };
         let pod_name = &context.observed.desired.pod_name;
         let mirror = mirror_of(pod_name);
+        let now = context.clock.now.monotonic;
+        let history =
+            PodHistory::update(context.clock.pod_history(name), node, mirror, all_pods, now);
         Self {
             name,
             node,
@@ -61,6 +68,8 @@ impl<'a> NodeView<'a> {
             installers: installers_on(name, context),
             uninstaller: uninstaller_on(name, context),
             readiness: readiness(node, mirror, context),
+            time_to_crash_loop: mirror.and_then(|mirror| history.time_to_crash_loop(mirror, now)),
+            history,
         }
     }
 
@@ -78,6 +87,41 @@ impl<'a> NodeView<'a> {
         match &self.readiness {
             Readiness::NotReady => false,
             Readiness::Ready { min_ready } => min_ready.as_ref().is_none_or(Deadline::has_passed),
+        }
+    }
+
+    /// How long a Ready pod has been so with no break and no exit, against `limit`.
+    pub fn unbroken(&self, limit: Duration, context: &Context) -> Option<Deadline> {
+        let mirror = self.mirror.filter(|_| self.is_ready())?;
+        let timer = Timer::Unbroken {
+            pod_uid: mirror.uid.clone(),
+            ready_since: mirror.ready_since?,
+            exits: mirror.exits,
+        };
+        Some(context.clock.deadline(timer, limit))
+    }
+
+    pub fn is_crash_looping(&self) -> bool {
+        self.time_to_crash_loop == Some(Duration::ZERO)
+    }
+
+    /// Whether it has a pod that runs `revision`, Ready or not.
+    pub fn runs(&self, revision: Revision, record: &NodeRecord, context: &Context) -> bool {
+        self.mirror
+            .is_some_and(|mirror| context.runs_revision(mirror, record, revision))
+    }
+
+    /// Whether its pod was put back because `revision` failed, other than by an admin.
+    pub fn has_fallen_back_from(&self, revision: Revision) -> bool {
+        let fallback = self.mirror.and_then(|mirror| mirror.fallback.as_ref());
+        fallback.is_some_and(|fallback| fallback.revision == revision && !fallback.is_by_hand)
+    }
+
+    /// `problem`, followed by what the pod's status says about it.
+    pub fn explain(&self, problem: &str) -> String {
+        match self.mirror.and_then(Pod::failure_message) {
+            Some(cause) => format!("{problem}; {cause}"),
+            None => problem.into(),
         }
     }
 

@@ -7,7 +7,8 @@ use super::attempt::{Attempt, pending};
 use super::context::Context;
 use super::node_view::NodeView;
 use super::phase::{Disruption, Failure, NodePhase};
-use super::record::NodeRecord;
+use super::probation;
+use super::record::{NodeRecord, PodOutcome};
 use super::timer::Timer;
 use super::transition::{Observation, Transition};
 
@@ -16,8 +17,15 @@ pub fn observe<'a>(node: &NodeView<'a>, record: &NodeRecord, context: &Context) 
     if !context.policy.managed {
         return NodePhase::Idle.into();
     }
+    if let Some(current) = record.current
+        && record.pod_outcome(current) == Some(PodOutcome::FellBack)
+        && node.has_fallen_back_from(current)
+        && let Some(mirror) = node.mirror.filter(|mirror| !record.has_kept(mirror))
+    {
+        return Transition::Reverted(mirror.revision.filter(|revision| *revision < current)).into();
+    }
     let Some(target) = record.target else {
-        return without_target(node, record, context).into();
+        return without_target(node, record, context);
     };
     if let Some(latest) = context.latest_number()
         && target < latest
@@ -100,25 +108,30 @@ pub fn is_skipped(node: &NodeView, context: &Context) -> bool {
             .any(|name| name == node.name)
 }
 
-fn without_target<'a>(node: &NodeView, record: &NodeRecord, context: &Context) -> NodePhase<'a> {
+fn without_target<'a>(node: &NodeView, record: &NodeRecord, context: &Context) -> Observation<'a> {
     if is_skipped(node, context) {
-        return NodePhase::Skipped;
+        return NodePhase::Skipped.into();
     }
     let Some(latest) = context.latest_number() else {
-        return NodePhase::Idle;
+        return NodePhase::Idle.into();
     };
     if record.current < Some(latest) {
-        return pending(Disruption::Install, latest, record, context);
+        return pending(Disruption::Install, latest, record, context).into();
     }
-    if !node.is_reachable()
-        || node
-            .mirror
-            .is_some_and(|mirror| context.runs_revision(mirror, latest))
-    {
-        return NodePhase::Idle;
+    if record.awaits_rollback_of(latest) {
+        return pending(Disruption::ProbationRollback, latest, record, context).into();
     }
+    if let Some(failure) = probation::failure(node, record, latest, context) {
+        return Transition::Failed(latest, failure).into();
+    }
+    if !node.is_reachable() || node.runs(latest, record, context) {
+        return NodePhase::Idle.into();
+    }
+    without_pod(node, context).into()
+}
 
-    // The node was up to date. A wiped disk, a restore by hand or an etcd restore leads here.
+/// The node was up to date. A wiped disk, a restore by hand or an etcd restore leads here.
+fn without_pod<'a>(node: &NodeView, context: &Context) -> NodePhase<'a> {
     let timer = Timer::PodMissing {
         node: node.name.into(),
     };

@@ -58,8 +58,9 @@ pub enum NodePhase<'a> {
     },
     /// An attempt is under way, and the node cannot be reached. No deadline runs meanwhile.
     Unreachable,
-    /// The new pod has failed, and is left as it is.
-    Halted,
+    /// The new pod has failed, and is left as it is. One that had been crashing has recovered if it stays
+    /// Ready until the deadline.
+    Halted { recovery: Option<Deadline> },
     /// The node's target has been deleted.
     RevisionMissing(Revision),
     /// The node is no longer selected, and keeps its pod. Its entry stays while an installer may yet stop that.
@@ -94,8 +95,10 @@ pub enum Disruption {
     Install,
     /// Install the latest revision again, on a node whose pod has been missing past this deadline.
     Reinstall { loss: Failure, deadline: Deadline },
-    /// Put the last good manifest back.
+    /// Put the last good manifest back, on a node whose new pod never became available.
     Rollback,
+    /// The same on a node that had finished with the revision, and whose pod may be healthy.
+    ProbationRollback,
     /// Remove the pod from a node that is no longer selected.
     Removal,
 }
@@ -152,8 +155,8 @@ impl NodeRollout<'_> {
         matches!(self.phase, NodePhase::Skipped)
     }
 
-    /// Whether the node waits for `admit` to allow an install or a removal. A rollback does not count,
-    /// because it never gives up its slot.
+    /// Whether the node waits for `admit`, and competes for its slot. The rollback of a pod that never
+    /// became available does not count, because it never gives its slot up.
     pub fn is_queued(&self) -> bool {
         matches!(&self.phase, NodePhase::Pending { disruption, .. } if !matches!(disruption, Disruption::Rollback))
     }
@@ -179,6 +182,9 @@ impl NodeRollout<'_> {
             }
             | NodePhase::Installing { deadline, .. }
             | NodePhase::Starting { deadline, .. }
+            | NodePhase::Halted {
+                recovery: Some(deadline),
+            }
             | NodePhase::Uninstalling { deadline, .. } => deadlines.push(deadline),
             _ => {}
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use chrono::SubsecRound;
 use installer_api::Revision;
 use installer_api::resource::{Event, NodeStatus, Reason};
+use installer_api::text::one_line;
 
 use super::admit::admit;
 use super::context::Context;
@@ -20,7 +21,8 @@ use super::summarize::summarize;
 use super::timer::{Deadline, Schedule, Timer};
 use super::transition::{Observation, Transition};
 use super::{
-    Action, Next, NodeCheck, Now, Observed, Plan, PodPhase, Timers, install, prune, status, wake,
+    Action, Next, NodeCheck, Now, Observed, Plan, Pod, PodPhase, Timers, Waiting, install,
+    probation, prune, status, wake,
 };
 
 /// Added to the grace period: the time for a manifest that has been written to show in its mirror pod.
@@ -36,6 +38,7 @@ pub fn plan(observed: Observed, timers: &Timers, now: Now) -> Plan {
     let selected_count = membership.selected.len();
     let mut nodes = planner.observe_all(membership);
 
+    planner.follow_fallback(&mut nodes);
     let gates = Gates::new(&nodes, selection, &context);
     let admissions = admit(&nodes, &gates);
     for (node, admission) in nodes.iter_mut().zip(&admissions) {
@@ -45,6 +48,7 @@ pub fn plan(observed: Observed, timers: &Timers, now: Now) -> Plan {
     let selected = &nodes[..selected_count];
     if let Next::Create(revision) = &observed.revisions.next
         && !selected.is_empty()
+        && !selection.is_empty
     {
         planner
             .actions
@@ -57,8 +61,11 @@ pub fn plan(observed: Observed, timers: &Timers, now: Now) -> Plan {
     planner.actions.extend(prune::prune(&nodes, &context));
 
     let summary = summarize(&nodes, &admissions, &gates);
-    for deadline in &summary.deadlines {
+    for deadline in summary.deadlines.iter().chain(&gates.canary.soaks) {
         planner.schedule.add(deadline);
+    }
+    if let Some(probation) = &context.trust.probation_timer {
+        planner.schedule.keep_running(probation);
     }
     for key in summary.degraded {
         planner.schedule.remember_degraded(key);
@@ -120,6 +127,26 @@ impl<'c, 'a> Planner<'c, 'a> {
             }
         }
         nodes
+    }
+
+    /// Once one node has fallen back from a revision on probation, so must every other node that has it.
+    fn follow_fallback(&mut self, nodes: &mut [NodeRollout<'a>]) {
+        let (Some(first), Some(latest)) = (
+            probation::first_fallback(nodes, self.context),
+            self.context.latest_number(),
+        ) else {
+            return;
+        };
+        let failure = Failure::new(
+            Reason::RollbackPending,
+            format!("it failed on {}", first.name()),
+        );
+        for node in nodes {
+            if probation::must_follow(node, latest, self.context) {
+                self.record_failure(latest, failure.clone(), node.view.name, &mut node.record);
+                node.phase = self.update_record(&node.view, &mut node.record, observe);
+            }
+        }
     }
 
     fn drop_node(&mut self, name: &str, departure: Departure) {
@@ -191,7 +218,8 @@ impl<'c, 'a> Planner<'c, 'a> {
     }
 
     /// Applies transitions until `observe` finds a phase. That ends, because each transition clears the
-    /// target, raises it, or moves on to a later attempt, and only so many attempts have pods.
+    /// target, raises it, lowers the current revision or moves on to a later attempt, and only so many
+    /// attempts have pods.
     fn update_record(
         &mut self,
         view: &NodeView<'a>,
@@ -259,10 +287,23 @@ impl<'c, 'a> Planner<'c, 'a> {
                 self.events
                     .push(Event::normal("NodeTargetRevisionChanged", message).on(node));
             }
-            Transition::Succeeded(revision) => {
+            Transition::Reverted(revision) => {
+                record.current = revision;
+                record.kept_manifest = None;
+            }
+            Transition::Succeeded {
+                revision,
+                kept_manifest,
+            } => {
                 record.current = record.current.max(Some(revision));
                 record.target = None;
-                let message = format!("{node} runs revision {revision}");
+                let how = if kept_manifest.is_some() {
+                    ", and needed no restart"
+                } else {
+                    ""
+                };
+                record.kept_manifest = kept_manifest;
+                let message = format!("{node} runs revision {revision}{how}");
                 self.events
                     .push(Event::normal("NodeCurrentRevisionChanged", message).on(node));
             }
@@ -286,7 +327,7 @@ impl<'c, 'a> Planner<'c, 'a> {
         record: &mut NodeRecord,
     ) {
         let Failure { reason, message } = failure;
-        let message = self.context.redact(&message);
+        let message = one_line(&message, 800);
         let text = format!("revision {revision} on {node}: {message}");
         let event = match reason {
             Reason::Withdrawn | Reason::ManifestExists => Event::normal(reason.to_string(), text),
@@ -329,6 +370,9 @@ impl<'c, 'a> Planner<'c, 'a> {
             (Admission::Withdrawn, NodePhase::Installing { installer, .. }) => {
                 self.actions.extend(Action::delete(installer))
             }
+            (_, NodePhase::Installing { installer, .. }) if self.waits_for_old_image(installer) => {
+                self.actions.extend(Action::delete(installer))
+            }
             (Admission::Blocked(Blocker::OperatorCheck { check, .. }), _) => {
                 self.await_check(check)
             }
@@ -345,6 +389,17 @@ impl<'c, 'a> Planner<'c, 'a> {
                 .actions
                 .extend(wake::schedule_wakes(node, self.context, &mut self.schedule)),
         }
+    }
+
+    /// Whether the controller has been given another image since it created an installer that cannot be pulled.
+    fn waits_for_old_image(&self, installer: &Pod) -> bool {
+        let image = self.context.observed.installer_image;
+        installer
+            .waiting
+            .as_ref()
+            .is_some_and(Waiting::is_image_error)
+            && image.is_some()
+            && image != installer.installer_image.as_deref()
     }
 
     fn await_check(&mut self, check: &NodeCheck) {
@@ -365,6 +420,14 @@ impl<'c, 'a> Planner<'c, 'a> {
         for deadline in node.deadlines() {
             self.schedule.add(deadline);
         }
+        self.schedule
+            .remember_pod(node.name(), node.view.history.clone());
+        if let Some(deadline) = probation::deadline(&node.view, &node.record, self.context) {
+            self.schedule.add(&deadline);
+        }
+        if let Some(time_left) = node.view.time_to_crash_loop.filter(|left| !left.is_zero()) {
+            self.schedule.wake_in(time_left);
+        }
         if let Some(time) = node.retry_time() {
             self.schedule.wake_at(time);
         }
@@ -380,10 +443,21 @@ impl<'c, 'a> Planner<'c, 'a> {
 /// manifest from that attempt would show.
 fn abandoned_attempt(node: &NodeRollout, context: &Context) -> Option<Deadline> {
     let was_abandoned = if node.is_selected {
-        let is_reinstall = node.record.current >= context.latest_number();
-        node.is_queued()
-            && !node.holds_slot()
-            && (node.record.has_unfinished_attempt() || is_reinstall)
+        let is_reinstall = matches!(
+            node.phase,
+            NodePhase::Pending {
+                disruption: Disruption::Reinstall { .. },
+                ..
+            }
+        );
+        // An attempt that ended in a fallback has had all its effect.
+        let has_fallen_back = node
+            .record
+            .failed
+            .as_ref()
+            .is_some_and(|failed| failed.reason() == Reason::OperandFailedFallback);
+        let is_unfinished = node.record.has_unfinished_attempt() && !has_fallen_back;
+        node.is_queued() && !node.holds_slot() && (is_unfinished || is_reinstall)
     } else {
         node.record.has_unfinished_attempt()
     };

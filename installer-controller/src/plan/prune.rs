@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use installer_api::Revision;
+use installer_api::resource::RevisionPhase;
 
 use super::Action;
 use super::context::Context;
@@ -60,7 +61,11 @@ pub fn kept_revisions(nodes: &[NodeRollout], context: &Context) -> Option<BTreeS
     };
 
     // Each entry keeps a revision, and that many numbers counting back from it.
-    let mut ranges = BTreeSet::from([(latest, longest)]);
+    let mut ranges = BTreeSet::from([(latest, per_node(longest))]);
+    if !context.layout.rules.keeps_history_per_node {
+        ranges.extend(history_before(latest, longest - 1, context).map(|revision| (revision, 1)));
+    }
+    ranges.extend(rollback_target(latest, context).map(|stable| (stable, 1)));
     ranges.extend(context.policy.pinned.map(|pinned| (pinned, 1)));
     for NodeRollout { record, view, .. } in nodes {
         ranges.extend(record.current.map(|current| (current, per_node(succeeded))));
@@ -97,4 +102,40 @@ pub fn kept_revisions(nodes: &[NodeRollout], context: &Context) -> Option<BTreeS
             .filter(is_kept)
             .collect(),
     )
+}
+
+/// The `count` earlier revisions that are most worth keeping: stable ones, then others that ran, and
+/// then those that never did.
+fn history_before(
+    latest: Revision,
+    count: i32,
+    context: &Context,
+) -> impl Iterator<Item = Revision> {
+    let observed = context.observed;
+    let worth =
+        |revision: &Revision| match observed.status.revision(*revision).map(|entry| entry.phase) {
+            Some(RevisionPhase::Stable) | None => 2,
+            Some(RevisionPhase::Canary | RevisionPhase::Promoted | RevisionPhase::Failed) => 1,
+            Some(RevisionPhase::Pending) => 0,
+        };
+    let mut earlier: Vec<Revision> = observed
+        .revisions
+        .uids
+        .range(..latest)
+        .map(|(revision, _)| *revision)
+        .collect();
+    earlier.sort_by_cached_key(worth);
+    earlier
+        .into_iter()
+        .rev()
+        .take(count.try_into().unwrap_or(0))
+}
+
+/// The stable revision before the latest, for as long as the nodes may be rolled back to it.
+fn rollback_target(latest: Revision, context: &Context) -> Option<Revision> {
+    let entries = context.observed.status.revision_statuses.iter();
+    let stable = entries
+        .rev()
+        .find(|entry| entry.revision < latest && entry.phase == RevisionPhase::Stable)?;
+    context.trust.is_on_probation.then_some(stable.revision)
 }

@@ -4,13 +4,15 @@ use backoff_core::{Failures, Verdict};
 use installer_api::resource::{NodeStatus, Reason};
 use installer_api::{Revision, Time};
 
-use super::Policy;
+use super::{Pod, Policy};
 
 /// The part of a node's [`NodeStatus`] that decisions depend on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeRecord {
     /// The last revision that became available on the node.
     pub current: Option<Revision>,
+    /// If that needed no restart, the digest of the earlier manifest that the node still runs.
+    pub kept_manifest: Option<String>,
     /// The revision that the node is moving to. A node with a target holds a slot of the budget.
     pub target: Option<Revision>,
     /// Whether the node holds a slot for the removal of its pod.
@@ -44,6 +46,8 @@ pub struct PodFailure {
 pub enum PodOutcome {
     /// It has yet to put its last good manifest back.
     FallingBack,
+    /// The same for a node that had finished with the revision. Its pod may be healthy, so it needs a slot first.
+    RollbackPending,
     FellBack,
     /// It left the failed pod in place.
     Halted,
@@ -65,10 +69,27 @@ impl NodeRecord {
 
     /// The same, unless the node has since succeeded at `revision`.
     pub fn unresolved_failure(&self, revision: Revision) -> Option<&FailedRevision> {
-        if self.target.is_none() && self.current >= Some(revision) {
-            return None;
-        }
-        self.failure_at(revision)
+        let failed = self.failure_at(revision)?;
+        let has_succeeded = self.target.is_none() && self.current >= Some(revision);
+        (failed.reason().awaits_rollback() || !has_succeeded).then_some(failed)
+    }
+
+    /// Whether the node has finished with `revision`, and has since been told to fall back from it.
+    pub fn awaits_rollback_of(&self, revision: Revision) -> bool {
+        self.current >= Some(revision)
+            && self
+                .failure_at(revision)
+                .is_some_and(|failed| failed.reason().awaits_rollback())
+    }
+
+    /// How the pod of `revision` last failed here, whether or not it has succeeded since.
+    pub fn pod_outcome(&self, revision: Revision) -> Option<PodOutcome> {
+        Some(self.failure_at(revision)?.pod.as_ref()?.outcome)
+    }
+
+    /// Whether `mirror` is the earlier pod that the node kept for its current revision.
+    pub fn has_kept(&self, mirror: &Pod) -> bool {
+        self.kept_manifest.is_some() && self.kept_manifest == mirror.digest
     }
 
     /// The number of the node's current attempt at `revision`. The first is 0.
@@ -84,8 +105,12 @@ impl NodeRecord {
 
     /// Whether the current attempt is to put the last good manifest back.
     pub fn is_falling_back(&self) -> bool {
-        self.pod_failure()
-            .is_some_and(|pod| pod.outcome == PodOutcome::FallingBack)
+        self.pod_failure().is_some_and(|pod| {
+            matches!(
+                pod.outcome,
+                PodOutcome::FallingBack | PodOutcome::RollbackPending
+            )
+        })
     }
 
     /// Whether an attempt failed here, and no success has followed it.
@@ -146,6 +171,7 @@ impl NodeRecord {
             entry.target_revision = self.target;
         }
         entry.removing = self.is_removing;
+        entry.kept_manifest.clone_from(&self.kept_manifest);
         if let Some(failed) = &self.failed
             && self.failed != stored.failed
         {
@@ -164,6 +190,7 @@ impl PodOutcome {
     fn of(reason: Reason) -> Option<Self> {
         match reason {
             Reason::OperandFailed => Some(Self::FallingBack),
+            Reason::RollbackPending => Some(Self::RollbackPending),
             Reason::OperandFailedFallback => Some(Self::FellBack),
             Reason::Halted => Some(Self::Halted),
             _ => None,
@@ -179,7 +206,10 @@ impl FailedRevision {
         match (outcome, &self.installer) {
             (Some(PodOutcome::Halted), _) => Reason::Halted,
             (Some(PodOutcome::FallingBack), None) => Reason::OperandFailed,
-            (Some(PodOutcome::FallingBack), Some(_)) => Reason::FallbackFailed,
+            (Some(PodOutcome::RollbackPending), None) => Reason::RollbackPending,
+            (Some(PodOutcome::FallingBack | PodOutcome::RollbackPending), Some(_)) => {
+                Reason::FallbackFailed
+            }
             (Some(PodOutcome::FellBack), None) => Reason::OperandFailedFallback,
             (Some(PodOutcome::FellBack) | None, Some(installer)) => installer.reason,
             (None, None) => Reason::InstallerFailed,
@@ -210,7 +240,9 @@ impl FailedRevision {
     pub fn retry_time(&self, policy: &Policy, now: Time) -> Option<Time> {
         let (backoff, count) = match self.reason() {
             // The next attempt is a different one: a fallback, or an install that holds a slot.
-            Reason::OperandFailed | Reason::ManifestExists => return None,
+            Reason::OperandFailed | Reason::RollbackPending | Reason::ManifestExists => {
+                return None;
+            }
             Reason::OperandFailedFallback => (&backoff_core::Policy::FALLBACK, self.fallbacks),
             _ => (&policy.backoff, self.failures),
         };
@@ -249,7 +281,9 @@ impl FailedRevision {
             });
         }
         let has_installer_failed = match reason {
-            Reason::OperandFailed | Reason::OperandFailedFallback => false,
+            Reason::OperandFailed | Reason::RollbackPending | Reason::OperandFailedFallback => {
+                false
+            }
             Reason::Halted => !messages.is_empty(),
             _ => true,
         };
@@ -268,6 +302,7 @@ impl From<&NodeStatus> for NodeRecord {
     fn from(entry: &NodeStatus) -> Self {
         Self {
             current: entry.current(),
+            kept_manifest: entry.kept_manifest.clone(),
             target: entry.target(),
             is_removing: entry.removing,
             failed: FailedRevision::read(entry),
@@ -294,6 +329,7 @@ mod tests {
     fn a_pod_failure_survives_any_later_failure_and_being_stored() {
         for first in [
             Reason::OperandFailed,
+            Reason::RollbackPending,
             Reason::OperandFailedFallback,
             Reason::Halted,
         ] {

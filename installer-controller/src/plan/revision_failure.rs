@@ -3,7 +3,6 @@
 //! A node's record says that the revision's pod failed there, but that record goes when the node is
 //! deleted or rebuilt. So the failure is also stored for the revision itself.
 
-use installer_api::resource::{RevisionPhase, RevisionStatus};
 use installer_api::{Revision, Time};
 
 use super::context::Context;
@@ -14,6 +13,7 @@ pub struct RevisionFailure {
     /// A node on which its pod failed.
     pub node: String,
     pub time: Time,
+    pub is_on_one_node: bool,
     /// Every node on which it failed is due for another attempt.
     pub is_retry_due: bool,
     /// No selected node's record shows the failure any more.
@@ -28,9 +28,16 @@ impl RevisionFailure {
         let failed: Vec<&NodeRollout> = selected()
             .filter(|node| node.has_pod_failure(revision))
             .collect();
-        if let Some(first) = failed.first() {
+        // A node that has fallen back, or has yet to, may only be following the one that was named first.
+        let named = stored.and_then(|entry| entry.node_name.as_deref());
+        let still_named = failed.iter().find(|node| Some(node.name()) == named);
+        let fallen_back = failed
+            .iter()
+            .find(|node| !node.record.awaits_rollback_of(revision));
+        if let Some(first) = still_named.or(fallen_back).or(failed.first()) {
             let is_due = |node: &&NodeRollout| {
-                node.is_skipped() || (node.is_queued() && node.retry_time().is_none())
+                let is_queued = node.is_queued() && !node.record.awaits_rollback_of(revision);
+                node.is_skipped() || (is_queued && node.retry_time().is_none())
             };
             let time = first.record.failed.as_ref().and_then(|failed| failed.time);
             return Some(Self {
@@ -39,6 +46,7 @@ impl RevisionFailure {
                 time: time
                     .or(stored.map(|entry| entry.since))
                     .unwrap_or(context.clock.now.wall),
+                is_on_one_node: failed.len() == 1,
                 is_retry_due: failed.iter().all(is_due),
                 is_node_gone: false,
             });
@@ -56,17 +64,9 @@ impl RevisionFailure {
             revision,
             node,
             time: stored.since,
+            is_on_one_node: true,
             is_retry_due: false,
             is_node_gone: true,
         })
-    }
-
-    pub fn to_status(&self) -> RevisionStatus {
-        RevisionStatus {
-            revision: self.revision,
-            phase: RevisionPhase::Failed,
-            since: self.time,
-            node_name: Some(self.node.clone()),
-        }
     }
 }

@@ -1,13 +1,14 @@
 //! Whether the latest revision holds what is wanted, and if not, what the next one should hold.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use installer_api::Revision;
-use installer_api::manifest::{Content, InputKind, Manifest, ManifestError};
+use installer_api::manifest::{Input, InputKind, Manifest, ManifestError};
 use installer_api::protocol::{
-    Layout, Lookup, ReadObject, RevisionMarker, Snapshot, SnapshotError, names,
+    Layout, Lookup, ReadObject, RevisionMarker, SharedCopies, Snapshot, SnapshotError, Summary,
+    names,
 };
+use installer_api::resource::Status;
 
 use super::{DegradedCause, Desired, Source};
 
@@ -20,6 +21,8 @@ pub struct Revisions {
     pub latest: Option<Latest>,
     /// Whether another is needed.
     pub next: Next,
+    /// Whether a pin keeps a different template, or different inputs, from the nodes.
+    pub is_spec_hidden: bool,
 }
 
 /// The newest revision.
@@ -33,8 +36,10 @@ pub struct Latest {
     pub ships_monitor: bool,
     /// Whether it is the release that the operator is about to claim.
     pub is_release: bool,
-    /// Its Secrets, whose values are kept out of status.
-    pub secrets: Vec<Arc<Content>>,
+    /// Whether its pod is given a Secret, so that the pod's output must stay out of the API.
+    pub reads_secret: bool,
+    /// The pinned or the stable revision, if that has the same pod and files.
+    pub same_as: Option<Revision>,
 }
 
 /// Whether another revision is needed.
@@ -45,6 +50,10 @@ pub enum Next {
     None,
     /// This one is needed.
     Create(NewRevision),
+    /// One is needed, once the pod and its inputs have been quiet for a moment. No node is started.
+    Debouncing,
+    /// One is needed, and waits because these inputs keep changing. The latest goes on rolling out.
+    RateLimited(Vec<Input>),
     /// One may be needed, but cannot be created yet. The latest goes on rolling out.
     Deferred(DegradedCause),
     /// What is wanted cannot be made into a revision. No node is started.
@@ -60,20 +69,24 @@ pub struct NewRevision {
     pub reason: String,
     /// Its pod and inputs.
     pub snapshot: Snapshot,
+    /// The inputs that differ from the latest revision's.
+    pub changed: Vec<Input>,
+    /// Whether it goes back to the pinned or the stable revision, which must not wait.
+    pub is_return: bool,
 }
 
 /// Compares what `desired` asks for with the stored revisions.
 ///
-/// `owner_uid` is the resource's UID, and `announced` is the latest revision in its status. `markers`
-/// comes from a watch, which may lag behind that status.
+/// `owner_uid` is the resource's UID, and `markers` comes from a watch, which may lag behind its `status`.
 pub fn assess(
     desired: &Desired,
     owner_uid: &str,
-    announced: Option<Revision>,
+    status: &Status,
     markers: &BTreeMap<Revision, RevisionMarker>,
     read: ReadObject,
 ) -> Revisions {
     let layout = desired.layout();
+    let announced = status.latest();
     // A deleted set's revisions stay until the garbage collector removes them.
     let is_ours = |marker: &RevisionMarker| {
         !layout.rules.is_owned_by_resource
@@ -103,32 +116,77 @@ pub fn assess(
         }
     }
 
-    let mut latest = None;
-    if let Some(number) = newest
-        && uids.contains_key(&number)
-        && let Ok(snapshot) = Snapshot::stored(&layout, number, read)
-    {
-        latest = Some((number, snapshot));
-    }
+    let mut stored = |number: Option<Revision>| {
+        let number = number.filter(|number| uids.contains_key(number))?;
+        Some((number, Snapshot::stored(&layout, number, read).ok()?))
+    };
+    let latest = stored(newest);
+    // What an undo or a revert goes back to.
+    let earlier = stored(
+        desired
+            .policy
+            .pinned
+            .or(status.stable())
+            .filter(|number| Some(*number) != newest),
+    );
+
     let next_number = newest.max(highest_taken).unwrap_or(0).saturating_add(1);
-    let next = match wanted(desired, &layout, &uids, read) {
+    let wanted_now = wanted(desired, desired.policy.pinned, &layout, &uids, read);
+    let mut is_spec_hidden = false;
+    if let (Ok(pinned), Some(_)) = (&wanted_now, desired.policy.pinned) {
+        let unpinned = wanted(desired, None, &layout, &uids, read);
+        is_spec_hidden = !unpinned.is_ok_and(|unpinned| is_same(&unpinned, pinned));
+    }
+    let next = match wanted_now {
         _ if !desired.policy.managed => Next::Deferred(DegradedCause::RevisionDeferred(
             "the resource is not managed".into(),
         )),
-        Ok(wanted) => compare(desired, &layout, wanted, latest.as_ref(), next_number),
+        Ok(wanted) => compare(
+            desired,
+            &layout,
+            wanted,
+            latest.as_ref(),
+            earlier.as_ref(),
+            next_number,
+        ),
         Err(cause @ DegradedCause::UnreadableInput { .. }) => Next::Deferred(cause),
         Err(cause) => Next::Refused(cause),
     };
-    let latest =
-        latest.map(|(number, snapshot)| describe_latest(desired, &layout, number, snapshot));
-    Revisions { uids, latest, next }
+
+    let latest = latest.map(|(number, snapshot)| {
+        // A pinned revision's copy may differ from it in the reason for a forced restart alone.
+        let is_pinned_copy = desired.policy.pinned.is_some() && matches!(next, Next::None);
+        let same = earlier.filter(|(_, earlier)| is_pinned_copy || is_same(&snapshot, earlier));
+        describe_latest(
+            desired,
+            &layout,
+            number,
+            snapshot,
+            same.map(|(number, _)| number),
+        )
+    });
+    Revisions {
+        uids,
+        latest,
+        next,
+        is_spec_hidden,
+    }
+}
+
+/// A stored revision, with its number.
+type Stored = (Revision, Snapshot);
+
+fn is_same(left: &Snapshot, right: &Snapshot) -> bool {
+    let is_known = left.unreadable_input().is_none() && right.unreadable_input().is_none();
+    is_known && left.changes_since(Some(right)).is_empty()
 }
 
 fn compare(
     desired: &Desired,
     layout: &Layout,
-    wanted: Snapshot,
-    latest: Option<&(Revision, Snapshot)>,
+    mut wanted: Snapshot,
+    latest: Option<&Stored>,
+    earlier: Option<&Stored>,
     number: Revision,
 ) -> Next {
     let changes = wanted.changes_since(latest.map(|(_, snapshot)| snapshot));
@@ -137,9 +195,16 @@ fn compare(
         if let Some(pinned) = desired.policy.pinned {
             reasons.insert(0, format!("pinned to revision {pinned}"));
         }
+        wanted.shared = SharedCopies::default();
+        for (number, stored) in earlier.into_iter().chain(latest) {
+            wanted.share_copies_of(layout, *number, stored);
+        }
         return Next::Create(NewRevision {
             number,
             reason: reasons.join(","),
+            changed: changes.into_iter().map(|change| change.input).collect(),
+            is_return: desired.policy.pinned.is_some()
+                || earlier.is_some_and(|(_, stable)| is_same(&wanted, stable)),
             snapshot: wanted,
         });
     }
@@ -149,7 +214,7 @@ fn compare(
     {
         let object = input
             .kind
-            .describe(&layout.names.copy(&input.name, *latest));
+            .describe(&snapshot.shared.copy_name(&layout.names, input, *latest));
         return Next::Deferred(DegradedCause::UnreadableInput {
             object,
             cause: cause.into(),
@@ -163,32 +228,27 @@ fn describe_latest(
     layout: &Layout,
     number: Revision,
     snapshot: Snapshot,
+    same_as: Option<Revision>,
 ) -> Latest {
-    let configmap = snapshot
-        .inputs
-        .get(&layout.pod_input)
-        .and_then(Lookup::content);
     let monitor_key = names::monitor_manifest(&desired.pod_name);
-    let ships_monitor =
-        configmap.is_some_and(|configmap| configmap.text.contains_key(&monitor_key));
-    let mut secrets = Vec::new();
-    for (input, lookup) in snapshot.inputs {
-        if let (InputKind::Secret, Lookup::Found(content)) = (input.kind, lookup) {
-            secrets.push(content);
-        }
-    }
+    let configmap = snapshot.summary_of(&layout.pod_input);
+    let certs = desired.certs.iter().flat_map(|certs| &certs.inputs);
+    let mut inputs = snapshot.inputs.keys().chain(certs);
     Latest {
         number,
-        pod: snapshot.pod,
-        ships_monitor,
+        ships_monitor: configmap
+            .is_some_and(|configmap| configmap.keys().contains(monitor_key.as_str())),
         is_release: true,
-        secrets,
+        reads_secret: inputs.any(|input| input.kind == InputKind::Secret),
+        same_as,
+        pod: snapshot.pod,
     }
 }
 
-/// What the next revision would hold.
+/// What the next revision would hold, if it were `pinned` so.
 fn wanted(
     desired: &Desired,
+    pinned: Option<Revision>,
     layout: &Layout,
     uids: &BTreeMap<Revision, String>,
     read: ReadObject,
@@ -198,7 +258,7 @@ fn wanted(
     }
     let invalid =
         |error: ManifestError| DegradedCause::InvalidTemplate(layout.describe_invalid_pod(&error));
-    let to_cause = |error: SnapshotError| match (error, desired.policy.pinned) {
+    let to_cause = |error: SnapshotError| match (error, pinned) {
         (SnapshotError::UnreadableInput(input, cause), _) => DegradedCause::UnreadableInput {
             object: input.to_string(),
             cause,
@@ -210,7 +270,7 @@ fn wanted(
             namespace: desired.namespace.clone(),
         },
     };
-    let snapshot = match (desired.policy.pinned, &desired.source) {
+    let snapshot = match (pinned, &desired.source) {
         (Some(pinned), _) if !uids.contains_key(&pinned) => {
             return Err(DegradedCause::PinnedRevisionMissing(pinned));
         }
@@ -263,7 +323,8 @@ fn validate(desired: &Desired, layout: &Layout, snapshot: &Snapshot) -> Result<(
         ));
     }
     for volume in layout.volumes(pod)? {
-        volume.files(snapshot.content_of(&volume.input))?;
+        let keys = snapshot.summary_of(&volume.input).map(Summary::keys);
+        volume.files(&keys.unwrap_or_default())?;
     }
     layout.example_manifest(pod)?.validate()
 }

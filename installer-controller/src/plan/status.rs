@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 
 use chrono::SubsecRound;
-use installer_api::resource::{NodeStatus, RevisionStatus, Status};
+use installer_api::resource::{NodeStatus, RevisionPhase, Status};
 
 use super::Health;
-use super::gates::{Admission, Gates, waiting_for};
+use super::gates::{Admission, Blocker, Gates, waiting_for};
 use super::phase::NodeRollout;
+use super::revision_statuses::{revision_statuses, version};
 
 /// How many nodes keep their messages. With more, the status could outgrow etcd's limit.
 const DETAILED_NODES: usize = 100;
@@ -29,10 +30,11 @@ pub fn status(
         )
         .ok()
     };
-    let version = match &observed.desired.version {
-        Some(version) if health.settled && !version.is_empty() => Some(version.clone()),
-        _ => observed.status.version.clone(),
-    };
+    let revision_statuses = revision_statuses(nodes, gates);
+    let stable = revision_statuses
+        .iter()
+        .rfind(|entry| entry.phase == RevisionPhase::Stable);
+
     let is_brief = nodes.len() > DETAILED_NODES;
     let mut entries: Vec<NodeStatus> = nodes
         .iter()
@@ -44,31 +46,16 @@ pub fn status(
     Status {
         observed_generation: observed.generation,
         latest_available_revision: observed.status.latest_available_revision.max(latest),
-        version,
+        stable_revision: stable.map(|entry| entry.revision),
+        version: version(nodes, &revision_statuses, health.settled, gates),
         nodes: count(&|_| true),
         updated_nodes: count(&|node| latest.is_some() && node.record.current == latest),
         available_nodes: count(&|node| node.view.is_ready()),
+        controller_lease: observed.status.controller_lease.clone(),
         conditions: observed.status.conditions.clone(),
-        revision_statuses: revision_statuses(gates),
+        revision_statuses,
         node_statuses: entries,
     }
-}
-
-fn revision_statuses(gates: &Gates) -> Vec<RevisionStatus> {
-    let observed = gates.context.observed;
-    let mut entries = observed.status.revision_statuses.clone();
-    if let Some(latest) = gates.context.latest_number() {
-        entries.retain(|entry| {
-            entry.revision != latest && observed.revisions.uids.contains_key(&entry.revision)
-        });
-        entries.extend(
-            gates
-                .revision_failure
-                .as_ref()
-                .map(|failure| failure.to_status()),
-        );
-    }
-    entries
 }
 
 fn node_status(node: &NodeRollout, admission: &Admission, is_brief: bool) -> NodeStatus {
@@ -79,7 +66,14 @@ fn node_status(node: &NodeRollout, admission: &Admission, is_brief: bool) -> Nod
     node.record.write_to(&mut entry);
     entry.node_uid = Some(node.view.node.uid.clone());
     entry.not_ready = !node.view.is_ready();
-    entry.next_retry_time = node.retry_time().map(|time| time.trunc_subsecs(3));
+    let waits_for_admin = matches!(
+        admission,
+        Admission::Blocked(Blocker::RevisionFailed { .. })
+    );
+    entry.next_retry_time = node
+        .retry_time()
+        .filter(|_| !waits_for_admin)
+        .map(|time| time.trunc_subsecs(3));
     entry.waiting_for = waiting_for(node, admission, is_brief);
     entry
 }

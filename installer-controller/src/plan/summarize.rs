@@ -28,6 +28,7 @@ pub fn summarize(nodes: &[NodeRollout], admissions: &[Admission], gates: &Gates)
         health: Health {
             available: available(nodes, admissions, context),
             progressing: progressing(&selected, is_rolled_out, settled, gates),
+            pinned: pinned(context),
             problems: Vec::new(),
             settled,
         },
@@ -85,6 +86,7 @@ fn is_rolled_out(selected: &[&NodeRollout], gates: &Gates) -> bool {
         !selected.is_empty() && !gates.selection.is_empty && gates.selection.joining == 0;
     matches!(context.observed.revisions.next, Next::None)
         && latest.is_release
+        && gates.revision_failure.is_none()
         && has_every_node
         && selected
             .iter()
@@ -92,12 +94,23 @@ fn is_rolled_out(selected: &[&NodeRollout], gates: &Gates) -> bool {
 }
 
 fn runs_latest(node: &NodeRollout, context: &Context) -> bool {
-    let (Some(mirror), Some(latest)) = (node.view.mirror, context.latest_number()) else {
-        return false;
-    };
     node.view.is_ready()
         && node.stale_installers.may_write.is_empty()
-        && context.runs_revision(mirror, latest)
+        && context
+            .latest_number()
+            .is_some_and(|latest| node.view.runs(latest, &node.record, context))
+}
+
+fn pinned(context: &Context) -> Option<Condition> {
+    let pinned = context
+        .policy
+        .pinned
+        .filter(|_| context.observed.revisions.is_spec_hidden)?;
+    let message = format!(
+        "the template or an input differs from the pinned revision {pinned}, and is not rolled out; \
+         `kubectl staticpod resume --follow-inputs` ends the pin"
+    );
+    Some(Condition::new("Pinned", true, "SpecIgnored", message))
 }
 
 fn available(nodes: &[NodeRollout], admissions: &[Admission], context: &Context) -> Condition {
@@ -147,7 +160,10 @@ fn is_restarting(node: &NodeRollout, admission: &Admission) -> bool {
     let is_late = failure.is_some_and(|failed| {
         matches!(
             failed.reason(),
-            Reason::OperandFailed | Reason::FallbackFailed | Reason::Halted
+            Reason::OperandFailed
+                | Reason::RollbackPending
+                | Reason::FallbackFailed
+                | Reason::Halted
         )
     });
     is_under_way && !is_late
@@ -206,13 +222,21 @@ fn why_not_advancing(selected: &[&NodeRollout], gates: &Gates) -> Option<(&'stat
             ));
         }
         _ if context.policy.paused => return Some(("Paused", "the rollout is paused".into())),
+        Next::RateLimited(inputs) => {
+            let inputs: Vec<String> = inputs.iter().map(ToString::to_string).collect();
+            let why = format!(
+                "{} keeps changing, so the next revision waits",
+                join_first_few(&inputs, ", ")
+            );
+            return Some(("BusyInput", why));
+        }
         Next::None if context.latest.is_some_and(|latest| !latest.is_release) => {
             return Some((
                 "AwaitingRelease",
                 "the latest revision is not yet this release's".into(),
             ));
         }
-        Next::None | Next::Create(_) => {}
+        Next::None | Next::Create(_) | Next::Debouncing => {}
     }
 
     let names_of = |matches: fn(&NodeRollout) -> bool| {
@@ -302,16 +326,13 @@ fn node_cause(rollout: &NodeRollout, context: &Context) -> Option<DegradedCause>
         return Some(DegradedCause::PodMissing { node: node() });
     };
     if !view.is_ready() {
-        let cause = mirror
-            .failure_message()
-            .map(|message| context.redact(&message));
         return Some(DegradedCause::PodNotReady {
             node: node(),
-            cause,
+            cause: mirror.failure_message(),
         });
     }
     if matches!(phase, NodePhase::Idle | NodePhase::PodMissing { .. })
-        && !context.runs_revision(mirror, revision)
+        && !view.runs(revision, record, context)
     {
         return Some(DegradedCause::PodReplaced {
             node: node(),
@@ -354,7 +375,7 @@ fn wait_cause(
             let cause = uninstaller
                 .failure_message()
                 .unwrap_or_else(|| "it has not run".into());
-            let cause = context.redact(&cause);
+
             if uninstaller.phase == PodPhase::Failed {
                 return Some(DegradedCause::UninstallFailed {
                     node: node(),
@@ -385,7 +406,7 @@ fn wait_cause(
                 },
             ..
         } if waiting.is_image_error() => {
-            let cause = context.redact(&waiting.to_string());
+            let cause = waiting.to_string();
             Some(DegradedCause::ImagePullFailed {
                 node: node(),
                 revision: rollout.record.target?,

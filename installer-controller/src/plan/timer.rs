@@ -10,6 +10,7 @@ use installer_api::Time;
 use installer_api::protocol::InstallId;
 
 use super::PodPhase;
+use super::crash_loop::PodHistory;
 use super::degraded::DegradedKey;
 
 /// The time of one plan.
@@ -26,6 +27,18 @@ pub struct Now {
 pub(super) enum Timer {
     /// A pod has been Ready without a break. At `minReadySeconds` it counts as available.
     MinReady { pod_uid: String, ready_since: Time },
+    /// A pod has been Ready with no break and no exit. At the soak time it has proven its revision, and
+    /// a halted pod that had been crashing has recovered at the deadline.
+    Unbroken {
+        pod_uid: String,
+        ready_since: Time,
+        exits: u32,
+    },
+    /// A node that was done has a pod that has not passed its soak, or is not Ready. At the deadline the
+    /// pod has failed.
+    Unproven { pod_uid: String, surroundings: u64 },
+    /// A rollout has ended, and the status has no place for when. At the deadline its probation ends.
+    Probation { revision_uid: String },
     /// An installer has not finished. At the deadline its attempt fails.
     Installer { pod_uid: String },
     /// An installer that is no longer wanted has not finished. At the deadline even library-go's is deleted.
@@ -74,6 +87,7 @@ impl Timer {
         match self {
             // When a node stops reporting, Kubernetes marks its pods as not Ready.
             Self::MinReady { .. } | Self::Uninstaller { .. } => gap == WatchGap::Pods,
+            Self::Probation { .. } => false,
             _ => true,
         }
     }
@@ -85,12 +99,15 @@ pub struct Timers {
     started: HashMap<Timer, Duration>,
     /// What the last plan reported as Degraded. `None` means that there was no such plan.
     degraded: Option<HashSet<DegradedKey>>,
+    /// By the name of the node.
+    pods: HashMap<String, PodHistory>,
 }
 
 impl Timers {
     /// Starts again the timers that depend on a watch, so that unobserved time counts towards no deadline.
     pub fn restart_after(&mut self, gap: WatchGap) {
         self.started.retain(|timer, _| !timer.depends_on(gap));
+        self.pods.clear();
     }
 }
 
@@ -119,6 +136,14 @@ impl Clock<'_> {
         }
     }
 
+    pub fn is_running(&self, timer: &Timer) -> bool {
+        self.timers.started.contains_key(timer)
+    }
+
+    pub fn pod_history(&self, node: &str) -> Option<&PodHistory> {
+        self.timers.pods.get(node)
+    }
+
     /// Whether the last plan reported `key` as Degraded. `None` means that there was no such plan.
     pub fn was_degraded(&self, key: &DegradedKey) -> Option<bool> {
         self.timers.degraded.as_ref().map(|keys| keys.contains(key))
@@ -137,6 +162,14 @@ impl Deadline {
     pub fn has_passed(&self) -> bool {
         self.elapsed >= self.limit
     }
+
+    /// The same timer, started again from zero.
+    pub fn restarted(self) -> Self {
+        Self {
+            elapsed: Duration::ZERO,
+            ..self
+        }
+    }
 }
 
 /// The timers that run on after a plan, and when the next plan is due.
@@ -149,8 +182,8 @@ pub(super) struct Schedule {
 impl Schedule {
     pub fn new(now: Now) -> Self {
         let timers = Timers {
-            started: HashMap::new(),
             degraded: Some(HashSet::new()),
+            ..Timers::default()
         };
         Self {
             now,
@@ -176,9 +209,8 @@ impl Schedule {
     /// Starts the timer again from zero, and plans again after `limit`.
     pub fn restart(&mut self, deadline: Deadline, limit: Duration) {
         self.add(&Deadline {
-            elapsed: Duration::ZERO,
             limit,
-            ..deadline
+            ..deadline.restarted()
         });
     }
 
@@ -188,6 +220,10 @@ impl Schedule {
 
     pub fn wake_at(&mut self, time: Time) {
         self.wake_in((time - self.now.wall).to_std().unwrap_or(Duration::ZERO));
+    }
+
+    pub fn remember_pod(&mut self, node: &str, history: PodHistory) {
+        self.timers.pods.insert(node.into(), history);
     }
 
     pub fn remember_degraded(&mut self, key: DegradedKey) {

@@ -16,7 +16,13 @@ pub enum Transition {
     /// The node takes a slot for this revision, or moves its slot to it.
     Target(Revision),
     /// The target's pod is available.
-    Succeeded(Revision),
+    Succeeded {
+        revision: Revision,
+        /// The digest of its manifest, if that is an earlier one which the installer left in place.
+        kept_manifest: Option<String>,
+    },
+    /// The node has fallen back from the revision that it had finished with, to this one if it is known.
+    Reverted(Option<Revision>),
     /// The current attempt at this revision has failed.
     Failed(Revision, Failure),
     /// The node gives up its slot. If an installer may have run, this records why it was abandoned.

@@ -1,4 +1,4 @@
-//! The content of the few ConfigMaps and Secrets that one resource needs.
+//! A summary of each of the few ConfigMaps and Secrets that one resource needs.
 //!
 //! An object is read when its watch shows a new version. While that watch is failing, it is polled.
 
@@ -44,8 +44,8 @@ impl Entry {
             return is_recent;
         };
         match &self.lookup {
-            Lookup::Found(content) => {
-                let read_version = version(&content.metadata);
+            Lookup::Found(summary) => {
+                let read_version = version(&summary.metadata);
                 let is_watch_behind = watched == self.watched && live_version < read_version;
                 watched.version == Some(read_version) || is_watch_behind
             }
@@ -161,7 +161,8 @@ impl ContentCache {
             match api.get_content(namespace, key.0, &key.1).await {
                 // The API server answers 500 for an object that it cannot decrypt.
                 Err(error) if error.code() != Some(500) => Err(error),
-                reply => Ok((key, watched, reply)),
+                // Only the summary is kept, so that no more than a few objects are in memory at once.
+                reply => Ok((key, watched, reply.map(Lookup::from))),
             }
         };
         let replies: Vec<_> = stream::iter(unread)
@@ -171,7 +172,7 @@ impl ContentCache {
             .await?;
         for (key, watched, reply) in replies {
             let lookup = match reply {
-                Ok(content) => Lookup::from(content),
+                Ok(lookup) => lookup,
                 Err(error) => Lookup::Unreadable(self.read_error.insert(error).source.to_string()),
             };
             self.store(key, lookup, watched);
@@ -221,7 +222,7 @@ impl ContentCache {
             );
         }
         let uid = resource.metadata.uid.as_deref().unwrap_or_default();
-        let revisions = assess(desired, uid, resource.status.latest(), &markers, &mut read);
+        let revisions = assess(desired, uid, &resource.status, &markers, &mut read);
         if !unread.is_empty() {
             return Err(unread);
         }
@@ -238,6 +239,7 @@ impl ContentCache {
 fn revisions_in_use<Spec>(desired: &Desired, resource: &Resource<Spec>) -> BTreeSet<Revision> {
     let mut numbers = BTreeSet::from_iter(resource.status.latest());
     numbers.extend(desired.policy.pinned);
+    numbers.extend(resource.status.stable());
     for node in &resource.status.node_statuses {
         numbers.extend(
             [node.current(), node.target(), node.failed()]

@@ -15,6 +15,7 @@ mod probes;
 mod process;
 mod rbac;
 mod reconciler;
+mod revision_remover;
 mod revision_writer;
 mod slim;
 mod watches;

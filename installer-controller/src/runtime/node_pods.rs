@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use installer_api::protocol::names::INSTALLER_BINARY;
+use installer_api::protocol::names::{INSTALLER_BINARY, POD_LOG_DIR};
 use installer_api::protocol::{
-    CertLists, HostMount, InputLists, InstallArgs, InstallRequest, Layout, MonitorRequest,
-    REQUEST_VARIABLE, UninstallArgs, annotation, node_container, to_flags,
+    CertLists, HostMount, InputLists, InstallArgs, InstallMode, InstallRequest, Layout,
+    MonitorRequest, REQUEST_VARIABLE, UninstallArgs, annotation, node_container, to_flags,
 };
 use k8s_openapi::api::core::v1::{
     Capabilities, Container, EmptyDirVolumeSource, EnvVar, EnvVarSource, ObjectFieldSelector, Pod,
@@ -38,6 +38,9 @@ impl NodePods<'_> {
     ) -> Result<Pod, serde_json::Error> {
         let args = self.install_args(install, latest);
         let mut mounts = self.mounts();
+        if matches!(install.mode, InstallMode::Restore { .. }) {
+            mounts.push(HostMount::read_only("logs", POD_LOG_DIR));
+        }
         if args.pod_manifests_lock_file.is_some() {
             mounts.push(HostMount::create("var-lock", LOCK_DIR));
         }
@@ -50,7 +53,7 @@ impl NodePods<'_> {
         let mut flags = vec!["-v=2".into()];
         flags.extend(to_flags(&args)?);
         let container = Container {
-            env: Some(self.environment(install, node)),
+            env: Some(self.environment(&self.request(install, node, latest))),
             ..self.container("installer", "installer", flags, &mounts)
         };
 
@@ -73,6 +76,10 @@ impl NodePods<'_> {
         metadata.annotations = Some(BTreeMap::from([
             (annotation::INSTALL.into(), install.id.to_string()),
             (annotation::NODE_UID.into(), node.uid.clone()),
+            (
+                annotation::INSTALLER_IMAGE.into(),
+                self.options.installer_image.clone(),
+            ),
             (
                 annotation::OLD_GRACE_PERIOD.into(),
                 install.old_grace_period.as_secs().to_string(),
@@ -154,10 +161,11 @@ impl NodePods<'_> {
         }
     }
 
-    fn request(&self, install: &Install, node: &Node) -> InstallRequest {
+    fn request(&self, install: &Install, node: &Node, latest: Option<&Latest>) -> InstallRequest {
         let policy = &self.desired.policy;
         let monitor = install.monitor.then(|| MonitorRequest {
             image: self.options.installer_image.clone(),
+            soak_seconds: latest.map_or(0, |latest| self.desired.soak(&latest.pod).as_secs()),
             deadline_seconds: policy.deadline.as_secs(),
             address: node.address,
         });
@@ -166,6 +174,9 @@ impl NodePods<'_> {
             mode: install.mode.clone(),
             owner: self.owner_path.clone(),
             current: install.current,
+            is_current_unproven: install.is_current_unproven,
+            may_keep_pod: install.may_keep_pod,
+            may_quote_output: install.may_quote_output,
             keep: install.keep.clone(),
             on_failure: policy.on_failure,
             peers: install.peers.clone(),
@@ -175,7 +186,7 @@ impl NodePods<'_> {
         }
     }
 
-    fn environment(&self, install: &Install, node: &Node) -> Vec<EnvVar> {
+    fn environment(&self, request: &InstallRequest) -> Vec<EnvVar> {
         let literal = |name: &str, value: String| EnvVar {
             name: name.into(),
             value: Some(value),
@@ -199,7 +210,7 @@ impl NodePods<'_> {
             from_field("POD_NAME", "metadata.name"),
             from_field("POD_UID", "metadata.uid"),
             from_field("NODE_NAME", "spec.nodeName"),
-            literal(REQUEST_VARIABLE, self.request(install, node).encode()),
+            literal(REQUEST_VARIABLE, request.encode()),
         ];
         if let Some(server) = &self.options.installer_api_server {
             variables.push(literal(
@@ -332,7 +343,7 @@ mod tests {
 
     use clap::Parser;
     use installer_api::manifest::Input;
-    use installer_api::protocol::{InstallId, InstallMode};
+    use installer_api::protocol::InstallId;
 
     use super::*;
     use crate::plan::{Certs, Source};
@@ -354,6 +365,9 @@ mod tests {
             },
             mode: InstallMode::Install,
             current: None,
+            is_current_unproven: false,
+            may_keep_pod: false,
+            may_quote_output: false,
             keep: None,
             pull: Vec::new(),
             peers: None,

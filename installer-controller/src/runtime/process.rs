@@ -120,6 +120,7 @@ pub async fn run<O: Operator>(controller: Controller<O>) -> Result<(), Error> {
         options,
         kind,
         operand_namespace,
+        lease: format!("{lease_namespace}/{lease}"),
         hooks,
         api,
         cache,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, TryStreamExt, stream};
 use installer_api::client::{Api, ApiError, CONCURRENCY, Collection};
 use installer_api::manifest::{Content, Input, InputKind};
-use installer_api::protocol::{Layout, Lookup, RevisionMarker, annotation};
+use installer_api::protocol::{Layout, Lookup, RevisionMarker, Summary, annotation};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::params::ValidationDirective;
@@ -29,6 +29,19 @@ pub struct WrittenRevision {
     pub marker: ObjectMeta,
     /// Each copy by kind and name. There are none if the revision was complete already.
     pub copies: Vec<((InputKind, String), Lookup)>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum WriteError {
+    /// This object has changed since it was read, so the revision is no longer the one that is wanted.
+    Outdated((InputKind, String)),
+    Refused(DegradedCause),
+}
+
+impl<Cause: Into<DegradedCause>> From<Cause> for WriteError {
+    fn from(cause: Cause) -> Self {
+        Self::Refused(cause.into())
+    }
 }
 
 impl RevisionWriter<'_> {
@@ -69,7 +82,7 @@ impl RevisionWriter<'_> {
         }
     }
 
-    pub async fn write(&self) -> Result<WrittenRevision, DegradedCause> {
+    pub async fn write(&self) -> Result<WrittenRevision, WriteError> {
         let configmaps = self.api.namespaced::<ConfigMap>(&self.desired.namespace);
         let name = self.layout.names.revision_status(self.revision.number);
         let mut status_configmap = self.status_configmap(&name);
@@ -98,10 +111,16 @@ impl RevisionWriter<'_> {
             uid: marker.uid.unwrap_or_default(),
             ..OwnerReference::default()
         };
-        let inputs = self.revision.snapshot.inputs.iter();
-        let writes: Vec<_> = inputs
-            .map(|(input, lookup)| self.write_copy(input, lookup.content(), &owner, is_repeat))
-            .collect();
+        let snapshot = &self.revision.snapshot;
+        let mut writes = Vec::new();
+        for (input, lookup) in &snapshot.inputs {
+            if snapshot.shared.stored_by(input).is_none() {
+                writes.push(self.write_copy(input, lookup.summary(), &owner, is_repeat));
+            } else if is_repeat {
+                self.delete_leftover(input.kind, &self.copy_name(input), &owner)
+                    .await?;
+            }
+        }
         let copies = stream::iter(writes)
             .buffer_unordered(CONCURRENCY)
             .try_collect()
@@ -138,22 +157,48 @@ impl RevisionWriter<'_> {
         }
     }
 
-    /// `None` for `content` is an optional input that is absent.
+    fn copy_name(&self, input: &Input) -> String {
+        self.layout.names.copy(&input.name, self.revision.number)
+    }
+
+    /// Reads the object that `summary` was made of. A template's pod is in the summary alone.
+    async fn read_source(&self, kind: InputKind, summary: &Summary) -> Result<Content, WriteError> {
+        let name = summary.metadata.name.clone();
+        let source = match &name {
+            Some(name) => {
+                self.api
+                    .get_content(&self.desired.namespace, kind, name)
+                    .await?
+            }
+            None => Some(Content::default()),
+        };
+        source
+            .and_then(|source| summary.content_from(source))
+            .ok_or_else(|| WriteError::Outdated((kind, name.unwrap_or_default())))
+    }
+
+    /// `None` for `summary` is an optional input that is absent.
     async fn write_copy(
         &self,
         input: &Input,
-        content: Option<&Content>,
+        summary: Option<&Summary>,
         owner: &OwnerReference,
         is_repeat: bool,
-    ) -> Result<((InputKind, String), Lookup), DegradedCause> {
-        let name = self.layout.names.copy(&input.name, self.revision.number);
-        let Some(content) = content else {
+    ) -> Result<((InputKind, String), Lookup), WriteError> {
+        let name = self.copy_name(input);
+        let Some(summary) = summary else {
             if is_repeat {
                 self.delete_leftover(input.kind, &name, owner).await?;
             }
             return Ok(((input.kind, name), Lookup::Absent));
         };
-        let mut copy = copy_of(content, &name, self.layout)?;
+        let source = self.read_source(input.kind, summary).await?;
+        let mut copy = copy_of(source, &name, self.layout)?;
+        let shared = &self.revision.snapshot.shared;
+        if *input == self.layout.pod_input && !shared.is_empty() {
+            let annotations = copy.metadata.annotations.get_or_insert_default();
+            annotations.insert(annotation::SHARED_COPIES.into(), shared.to_string());
+        }
         copy.metadata
             .labels
             .get_or_insert_default()
@@ -232,27 +277,27 @@ impl RevisionWriter<'_> {
 }
 
 /// What a revision's copy of `source` holds.
-fn copy_of(source: &Content, name: &str, layout: &Layout) -> Result<Content, DegradedCause> {
+fn copy_of(source: Content, name: &str, layout: &Layout) -> Result<Content, DegradedCause> {
     let mut copy = Content {
         metadata: ObjectMeta {
             name: Some(name.into()),
             ..ObjectMeta::default()
         },
         secret_type: None,
-        text: source.text.clone(),
-        binary: source.binary.clone(),
+        text: source.text,
+        binary: source.binary,
     };
     if !layout.rules.copies_metadata {
         return Ok(copy);
     }
-    copy.metadata.labels = source.metadata.labels.clone();
-    copy.metadata.annotations = source.metadata.annotations.clone();
+    copy.metadata.labels = source.metadata.labels;
+    copy.metadata.annotations = source.metadata.annotations;
     if source.secret_type.as_deref() != Some(TOKEN_SECRET) {
-        copy.secret_type = source.secret_type.clone();
+        copy.secret_type = source.secret_type;
         return Ok(copy);
     }
     // The token controller would manage a copy of this type, so the copy is a plain Secret.
-    if source
+    if copy
         .binary
         .get("token")
         .is_none_or(|token| token.0.is_empty())
@@ -290,7 +335,7 @@ mod tests {
 
     #[test]
     fn a_sets_copy_takes_only_the_data() {
-        let copy = copy_of(&token_secret("t"), "copy", &Layout::set("demo", "web")).unwrap();
+        let copy = copy_of(token_secret("t"), "copy", &Layout::set("demo", "web")).unwrap();
         assert_eq!(
             (
                 copy.files()["token"],
@@ -304,7 +349,7 @@ mod tests {
     #[test]
     fn library_gos_copy_of_a_token_is_a_plain_secret_and_waits_for_the_token() {
         let layout = Layout::library_go("web-pod", Vec::new());
-        let copy = copy_of(&token_secret("t"), "copy", &layout).unwrap();
+        let copy = copy_of(token_secret("t"), "copy", &layout).unwrap();
         assert_eq!(
             (
                 copy.secret_type,
@@ -313,7 +358,7 @@ mod tests {
             (None, vec!["team".to_owned()])
         );
         assert_eq!(
-            copy_of(&token_secret(""), "copy", &layout),
+            copy_of(token_secret(""), "copy", &layout),
             Err(DegradedCause::MissingToken {
                 copy: "copy".into()
             })

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use installer_api::Time;
 use installer_api::protocol::{InstallId, annotation, names};
-use installer_api::text::canonical_number;
+use installer_api::text::{canonical_number, one_line};
 use kube::core::Object;
 use serde::Deserialize;
 
@@ -21,11 +21,19 @@ pub struct NodeSpec {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct NodeStatus {
+    node_info: NodeInfo,
     conditions: Vec<Condition>,
     addresses: Vec<Address>,
     images: Vec<Image>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeInfo {
+    #[serde(rename = "bootID")]
+    boot_id: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -53,6 +61,7 @@ struct Image {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
     node_name: String,
+    priority_class_name: String,
     termination_grace_period_seconds: Option<i64>,
     containers: Vec<Container>,
     init_containers: Vec<Container>,
@@ -82,6 +91,7 @@ struct ContainerStatus {
     name: String,
     state: State,
     last_state: State,
+    restart_count: u32,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -128,6 +138,7 @@ pub fn node(
         created: metadata.creation_timestamp.as_ref().and_then(to_chrono),
         labels: metadata.labels.unwrap_or_default(),
         ready: true_condition(&status.conditions, "Ready").is_some(),
+        boot_id: status.node_info.boot_id,
         unschedulable: spec.unschedulable,
         address: internal.and_then(|address| address.address.parse().ok()),
         images: status
@@ -176,8 +187,32 @@ pub fn pod(
     let waiting = containers()
         .filter_map(|container| container.state.waiting.as_ref())
         .find(|waiting| !is_routine(waiting));
-    let mut termination = containers().find_map(termination);
-    if termination.is_none() && !status.message.is_empty() {
+    let name = metadata.name?;
+    let is_ours = !is_mirror || names::is_monitor_mirror(&name);
+    let init_containers = status
+        .init_container_statuses
+        .iter()
+        .map(|container| (container, true));
+    let main_containers = status
+        .container_statuses
+        .iter()
+        .map(|container| (container, false));
+    let all_containers = init_containers.chain(main_containers);
+    let mut exits = 0;
+    let mut is_crashed = false;
+    let mut termination = None;
+    for (container, is_init) in all_containers {
+        let is_down = container.is_down(is_init);
+        exits = exits.max(container.restart_count.saturating_add(is_down.into()));
+        if termination.is_none() || (is_down && !is_crashed) {
+            let is_report = is_ours && (!is_mirror || container.name == "startup-monitor");
+            termination = container.termination(is_down, is_report).or(termination);
+        }
+        is_crashed |= is_down;
+    }
+    let is_refused =
+        status.phase == PodPhase::Failed && status.message.starts_with("Pod was rejected");
+    if is_refused || (termination.is_none() && !status.message.is_empty()) {
         termination = Some(Termination {
             container: "kubelet".into(),
             message: status.message.clone(),
@@ -205,7 +240,7 @@ pub fn pod(
         .get(annotation::FALLBACK_FOR)
         .and_then(|revision| canonical_number(revision));
     let pod = Pod {
-        name: metadata.name?,
+        name,
         uid: metadata.uid?,
         created: metadata.creation_timestamp.as_ref().and_then(to_chrono),
         is_mirror,
@@ -220,6 +255,8 @@ pub fn pod(
         install: annotations
             .get(annotation::INSTALL)
             .and_then(|id| InstallId::parse(id)),
+        digest: annotations.remove(annotation::DIGEST),
+        installer_image: annotations.remove(annotation::INSTALLER_IMAGE),
         revision: labels
             .get(names::REVISION_LABEL)
             .and_then(|label| canonical_number(label)),
@@ -228,9 +265,19 @@ pub fn pod(
             message: annotations
                 .remove(annotation::FALLBACK_MESSAGE)
                 .unwrap_or_default(),
+            is_by_hand: annotations
+                .get(annotation::FALLBACK_REASON)
+                .is_some_and(|reason| reason == annotation::RESTORED_BY_HAND),
         }),
         monitored: annotations.contains_key(annotation::MONITORED),
+        is_critical: matches!(
+            spec.priority_class_name.as_str(),
+            "system-node-critical" | "system-cluster-critical"
+        ),
         phase: status.phase,
+        is_refused,
+        exits,
+        is_crashed,
         ready_since,
         initialized: !status.init_container_statuses.is_empty()
             && true_condition(&status.conditions, "Initialized").is_some(),
@@ -247,23 +294,48 @@ pub fn pod(
     Some((spec.node_name, pod))
 }
 
-fn termination(container: &ContainerStatus) -> Option<Termination> {
-    let ended = container
-        .state
-        .terminated
-        .as_ref()
-        .or(container.last_state.terminated.as_ref())?;
-    // The message may be the tail of a log, whose end says the most.
-    let message = ended.message.trim();
-    let message = match &message[message.ceil_char_boundary(message.len().saturating_sub(900))..] {
-        "" if ended.exit_code == 0 => return None,
-        "" => format!("{} with exit code {}", ended.reason, ended.exit_code),
-        end => end.to_owned(),
-    };
-    Some(Termination {
-        container: container.name.clone(),
-        message,
-    })
+impl ContainerStatus {
+    /// Whether it has exited and has not been started again. An init container is meant to end, if it ends well.
+    fn is_down(&self, is_init: bool) -> bool {
+        let ended = match &self.state {
+            State {
+                terminated: Some(ended),
+                ..
+            } => Some(ended),
+            State {
+                waiting: Some(_), ..
+            } => self.last_state.terminated.as_ref(),
+            _ => None,
+        };
+        ended.is_some_and(|ended| !is_init || ended.exit_code != 0)
+    }
+
+    /// How it last ended. Its message is read only if it `is_report` of one of our own containers,
+    /// since a static pod's may hold a Secret.
+    fn termination(&self, is_down: bool, is_report: bool) -> Option<Termination> {
+        let ended = self
+            .state
+            .terminated
+            .as_ref()
+            .or(self.last_state.terminated.as_ref())?;
+        let text = ended.message.trim();
+        let exit = format!("{} with exit code {}", ended.reason, ended.exit_code);
+        let message = if is_report && !text.is_empty() {
+            // It may be the tail of a log, whose end says the most.
+            text[text.ceil_char_boundary(text.len().saturating_sub(900))..].to_owned()
+        } else if ended.exit_code == 0 && (is_report || !is_down) {
+            return None;
+        } else if ended.reason == "StartError" {
+            // The container never ran, so this is the runtime's message.
+            format!("{exit}: {}", one_line(text, 400))
+        } else {
+            exit
+        };
+        Some(Termination {
+            container: self.name.clone(),
+            message,
+        })
+    }
 }
 
 #[cfg(test)]
@@ -336,6 +408,38 @@ mod tests {
                 .failure_message()
                 .unwrap(),
             "kubelet: no cpu"
+        );
+    }
+
+    #[test]
+    fn a_static_pods_exits_are_counted_and_its_output_is_never_read() {
+        let ended =
+            json!({"terminated": {"reason": "Error", "exitCode": 2, "message": "PASSWORD=x"}});
+        let seen = |list: &str, state: &Value| {
+            let pod = mirror(
+                json!({list: [{"name": "web", "restartCount": 1, "state": state, "lastState": ended}]}),
+            );
+            (pod.exits, pod.is_crashed, pod.failure_message())
+        };
+        let cause = Some("web: Error with exit code 2".to_owned());
+        assert_eq!(seen("containerStatuses", &ended), (2, true, cause.clone()));
+        assert_eq!(
+            seen(
+                "containerStatuses",
+                &json!({"waiting": {"reason": "CrashLoopBackOff"}})
+            ),
+            (2, true, cause.clone())
+        );
+        assert_eq!(
+            seen("containerStatuses", &json!({"running": {}})),
+            (1, false, cause)
+        );
+        assert_eq!(
+            seen(
+                "initContainerStatuses",
+                &json!({"terminated": {"exitCode": 0}})
+            ),
+            (1, false, None)
         );
     }
 }

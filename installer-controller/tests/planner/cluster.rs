@@ -45,9 +45,11 @@ pub fn revisions(latest: Revision) -> Revisions {
             pod,
             ships_monitor: false,
             is_release: true,
-            secrets: Vec::new(),
+            reads_secret: false,
+            same_as: None,
         }),
         next: Next::None,
+        is_spec_hidden: false,
     }
 }
 
@@ -79,6 +81,7 @@ pub fn restored_mirror(node: &str, attempt: u32, message: &str) -> Pod {
         fallback: Some(Fallback {
             revision: 2,
             message: message.into(),
+            is_by_hand: false,
         }),
         ..mirror(node, 1)
     }
@@ -105,13 +108,16 @@ impl Cluster {
             template: Default::default(),
             manifest_name: None,
         };
+        let mut desired = Desired::new(
+            "demo",
+            "web",
+            source,
+            Expression::Exists("web".into()).into(),
+        );
+        // The tests of the canary turn it on.
+        desired.policy.soak = Some(Duration::ZERO);
         Self {
-            desired: Desired::new(
-                "demo",
-                "web",
-                source,
-                Expression::Exists("web".into()).into(),
-            ),
+            desired,
             status: Status {
                 node_statuses: names().map(entry).collect(),
                 ..Status::default()

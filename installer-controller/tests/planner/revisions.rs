@@ -5,20 +5,21 @@ use std::sync::Arc;
 
 use installer_api::Revision;
 use installer_api::manifest::Content;
-use installer_api::protocol::{Lookup, RevisionMarker};
+use installer_api::protocol::{Lookup, RevisionMarker, annotation};
 use installer_controller::plan::{Certs, DegradedCause, Next, Revisions, assess};
-use installer_controller::{Desired, Input, Source};
+use installer_controller::{Desired, Input, Source, Status};
 use serde_json::{Value, json};
 
 /// ConfigMaps and Secrets by name, and the revisions among them.
 struct Store {
+    status: Status,
     desired: Desired,
     objects: BTreeMap<String, Lookup>,
     markers: BTreeMap<Revision, RevisionMarker>,
 }
 
 fn object(key: &str, text: &str) -> Lookup {
-    Lookup::Found(Arc::new(Content {
+    Lookup::from(Some(Content {
         text: [(key.into(), text.into())].into(),
         ..Content::default()
     }))
@@ -44,6 +45,7 @@ impl Store {
             desired,
             objects: [("config".into(), object("a", "1"))].into(),
             markers: BTreeMap::new(),
+            status: Status::default(),
         };
         store.create();
         store
@@ -51,7 +53,13 @@ impl Store {
 
     fn assess(&self) -> Revisions {
         let mut read = |_, name: &str| self.objects.get(name).cloned().unwrap_or(Lookup::Absent);
-        assess(&self.desired, "owner", None, &self.markers, &mut read)
+        assess(
+            &self.desired,
+            "owner",
+            &self.status,
+            &self.markers,
+            &mut read,
+        )
     }
 
     /// Creates the revision that is asked for, and returns its number and reason.
@@ -60,14 +68,21 @@ impl Store {
         let Next::Create(revision) = self.assess().next else {
             panic!("{:?}", self.assess().next)
         };
-        for (input, lookup) in revision.snapshot.inputs {
-            self.objects.insert(
-                self.desired
-                    .layout()
-                    .names
-                    .copy(&input.name, revision.number),
-                lookup,
-            );
+        let shared = &revision.snapshot.shared;
+        for (input, mut lookup) in revision.snapshot.inputs.clone() {
+            if let Lookup::Found(summary) = &mut lookup {
+                Arc::make_mut(summary).metadata.annotations =
+                    Some([(annotation::SHARED_COPIES.into(), shared.to_string())].into());
+            }
+            if shared.stored_by(&input).is_none() {
+                self.objects.insert(
+                    self.desired
+                        .layout()
+                        .names
+                        .copy(&input.name, revision.number),
+                    lookup,
+                );
+            }
         }
         let marker = RevisionMarker {
             uid: format!("r{}", revision.number),

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use chrono::TimeDelta;
 use installer_api::manifest::Content;
-use installer_api::protocol::{InstallId, Lookup, RevisionMarker};
+use installer_api::protocol::{InstallId, Lookup, RevisionMarker, SharedCopies, annotation};
 use installer_api::{Revision, Time};
 use installer_controller::Desired;
 use installer_controller::plan::{
-    Action, Budget, CheckAnswer, NewRevision, NodeCheck, NodeChecks, Nodes, Now, Observed, Plan,
-    Pod, Pods, Revisions, Timers, WatchGap, assess, plan,
+    Action, Budget, CheckAnswer, Debounce, NewRevision, NodeCheck, NodeChecks, Nodes, Now,
+    Observed, Plan, Pod, Pods, Revisions, Timers, WatchGap, assess, plan,
 };
 use kube::core::ObjectMeta;
 
@@ -54,8 +54,8 @@ enum Step {
     Other(Action),
 }
 
-/// What revisions are assessed from: the spec, the stored latest revision and the watch position.
-type AssessedFrom = (Spec, Option<Revision>, u64);
+/// What revisions are assessed from: the spec, the stored latest and stable revisions, and the watch position.
+type AssessedFrom = (Spec, [Option<Revision>; 2], u64);
 
 #[derive(Default)]
 pub struct Controller {
@@ -67,6 +67,7 @@ pub struct Controller {
     /// The last assessment, and the spec, announced revision and ConfigMaps that it was made from.
     revisions: Option<(AssessedFrom, Revisions)>,
     timers: Timers,
+    debounce: Debounce,
     answers: NodeChecks,
     /// The hook's calls that are running, each with when it will answer.
     running_checks: BTreeMap<NodeCheck, Second>,
@@ -101,6 +102,14 @@ impl Controller {
     }
 
     pub fn run(&mut self, world: &mut World) {
+        if world.now < world.outage_until {
+            world.knowledge.last_outage = world.now;
+            return;
+        }
+        if world.now == world.outage_until && world.has(Safeguard::Excuses) {
+            self.relist();
+            self.wake_at = Some(world.now);
+        }
         if let Some((_, steps)) = self.stalled.take_if(|(until, _)| world.now >= *until) {
             take_steps(world, steps);
         }
@@ -186,7 +195,11 @@ impl Controller {
     fn assess(&mut self, world: &World, desired: &Desired) {
         let cache = self.cache.as_ref().unwrap();
         let Resource { spec, status } = &*cache.resource;
-        let inputs = (spec.clone(), status.latest(), cache.versions[3]);
+        let inputs = (
+            spec.clone(),
+            [status.latest(), status.stable()],
+            cache.versions[3],
+        );
         if self
             .revisions
             .as_ref()
@@ -208,11 +221,11 @@ impl Controller {
                 .get(name)
                 .cloned()
                 .or_else(|| operator::source_configmap(name, spec));
-            found.map_or(Lookup::Absent, Lookup::Found)
+            Lookup::from(found.as_deref().cloned())
         };
         self.revisions = Some((
             inputs,
-            assess(desired, "owner", status.latest(), &markers, &mut read),
+            assess(desired, "owner", status, &markers, &mut read),
         ));
     }
 
@@ -221,7 +234,7 @@ impl Controller {
         let mut desired = operator::desired(world.setup, &resource.spec);
         self.assess(world, &desired);
         let cache = self.cache.as_ref().unwrap();
-        let revisions = &self.revisions.as_ref().unwrap().1;
+        let revisions = &mut self.revisions.as_ref().unwrap().1.clone();
         let (mut nodes, mut pods) = (cache.nodes.clone(), cache.pods.clone());
         if resource.spec.skips_unreachable {
             desired.policy.skip_unreachable = nodes.keys().cloned().collect();
@@ -233,6 +246,15 @@ impl Controller {
 
         if !world.has(Safeguard::MinReady) {
             desired.policy.min_ready = Some(Duration::ZERO);
+        }
+        if !world.has(Safeguard::Soak) {
+            desired.policy.soak = Some(Duration::ZERO);
+        }
+        if !world.has(Safeguard::Probation) {
+            desired.policy.probation = Duration::ZERO;
+        }
+        if !world.has(Safeguard::Debounce) {
+            desired.policy.debounce = Duration::ZERO;
         }
         if !world.has(Safeguard::Pause) {
             desired.policy.paused = false;
@@ -254,13 +276,29 @@ impl Controller {
             }
         }
 
+        let debounce = self.debounce.hold_back(
+            &mut revisions.next,
+            &desired.policy,
+            &resource.status,
+            now.monotonic,
+        );
         let mut observed = Observed::new(&desired, &resource.status, revisions, &nodes, &pods);
         observed.node_checks = world.setup.has_hook.then_some(&self.answers);
         let mut plan = plan(observed, &self.timers, now);
         plan.health.write(&mut plan.status, now);
+        plan.wake_after = plan.wake_after.into_iter().chain(debounce).min();
+        if world.setup.mode == Mode::OpenShift {
+            for entry in plan.status.node_statuses.iter_mut() {
+                let stored = resource.status.node(&entry.node_name);
+                entry.current_revision = entry
+                    .current_revision
+                    .max(stored.and_then(|stored| stored.current_revision));
+            }
+        }
 
         if world.setup.mode == Mode::OpenShift || !world.has(Safeguard::RevisionStatus) {
             plan.status.revision_statuses.clear();
+            plan.status.stable_revision = None;
         }
         if !world.has(Safeguard::VersionLast) && plan.status.updated_nodes > Some(0) {
             plan.status.version = desired.version.clone().or(plan.status.version);
@@ -425,6 +463,39 @@ fn create_revision(world: &mut World, revision: &NewRevision) {
         uid: Some(world.new_uid()),
         ..ObjectMeta::default()
     };
+    let spec = world.api.spec();
+    let mut copies = Vec::new();
+    for (input, lookup) in &revision.snapshot.inputs {
+        if revision.snapshot.shared.stored_by(input).is_some() {
+            continue;
+        }
+        let summary = lookup.summary().unwrap();
+        let source = summary
+            .metadata
+            .name
+            .as_ref()
+            .map_or(Some(Arc::default()), |name| {
+                world
+                    .api
+                    .configmaps
+                    .get()
+                    .get(name)
+                    .cloned()
+                    .or_else(|| operator::source_configmap(name, spec))
+            });
+        // As in the runtime, an input that has changed since it was read stops the revision.
+        let Some(mut copy) = source.and_then(|source| summary.content_from((*source).clone()))
+        else {
+            return;
+        };
+        copy.metadata.name = Some(names.copy(&input.name, revision.number));
+        let shared = (
+            annotation::SHARED_COPIES.into(),
+            revision.snapshot.shared.to_string(),
+        );
+        copy.metadata.annotations = Some([shared].into());
+        copies.push(copy);
+    }
     let configmaps = world.api.configmaps.change(world.now);
     configmaps.insert(
         names.revision_status(revision.number),
@@ -433,11 +504,10 @@ fn create_revision(world: &mut World, revision: &NewRevision) {
             ..Content::default()
         }),
     );
-    for (input, lookup) in &revision.snapshot.inputs {
-        if let Lookup::Found(content) = lookup {
-            configmaps.insert(names.copy(&input.name, revision.number), content.clone());
-        }
+    for copy in copies {
+        configmaps.insert(copy.metadata.name.clone().unwrap(), Arc::new(copy));
     }
+    world.check_debounce(revision);
     let release = world.release_of(revision.number);
     world.log(|| format!("create revision {} of {release:?}", revision.number));
 }
@@ -472,7 +542,13 @@ fn prepare(world: &mut World, cache: &Cache, action: Action) -> Step {
         }
         other => return Step::Other(other),
     };
+    let current = cache
+        .resource
+        .status
+        .node(&node)
+        .and_then(|entry| entry.current());
     let job = Job {
+        had_finished: matches!(&kind, JobKind::Install(install) if current >= Some(install.revision)),
         kind,
         planned_at: world.now,
         is_repair: !cache.shows_ready(&node),
@@ -543,7 +619,7 @@ fn delete_pod(world: &mut World, name: &str, uid: &str) {
     }
 }
 
-/// The garbage collector then deletes the revision's copies and installers.
+/// The garbage collector then deletes the revision's installers, and the copies that no other revision shares.
 fn delete_revision(world: &mut World, revision: Revision) {
     let names = world.layout.names.clone();
     let Some(marker) = world
@@ -557,11 +633,17 @@ fn delete_revision(world: &mut World, revision: Revision) {
     };
     world.check_unused(revision);
     world.log(|| format!("delete revision {revision}"));
-    world
-        .api
-        .configmaps
-        .change(world.now)
-        .retain(|name, _| !name.ends_with(&format!("-{revision}")));
+    let configmaps = world.api.configmaps.change(world.now);
+    configmaps.remove(&names.revision_status(revision));
+    configmaps.remove(&names.copy(&world.layout.pod_input.name, revision));
+    let is_shared = configmaps.values().any(|other| {
+        SharedCopies::of(&other.metadata)
+            .iter()
+            .any(|(.., stored_by)| stored_by == revision)
+    });
+    if !is_shared {
+        configmaps.remove(&names.copy(operator::INPUT, revision));
+    }
     for pod in world.api.pods.change(world.now).values_mut().flatten() {
         pod.deleting |= !pod.is_mirror && pod.owner_uid == marker.metadata.uid;
     }

@@ -39,6 +39,16 @@ pub enum Guarantee {
     Approval,
     /// A serial rollout has one target at a time.
     OneTarget,
+    /// One working pod at most is replaced by a release that has not passed its soak.
+    Canary,
+    /// A crash loop on probation is rolled back on every node that has something to go back to.
+    CrashLoopIsUndone,
+    /// A reboot, an API outage or a lost lease is never taken for a crash loop.
+    NoFalseCrashLoop,
+    /// A Ready pod is not replaced by the same one.
+    NoNeedlessRestart,
+    /// No revision is created until the inputs have been quiet.
+    Debounce,
     /// Once faults end, the rollout ends and writing stops.
     Convergence,
 }
@@ -49,7 +59,9 @@ pub struct Knowledge {
     /// When a controller was last unable to act.
     pub last_outage: Second,
     pub last_deletion: Option<Second>,
-    last_restore: Option<Second>,
+    pub last_restore: Option<Second>,
+    /// The serials of the releases that a controller could have seen pass their soak.
+    pub soaked: BTreeSet<u32>,
     /// When the hook last approved each node.
     pub approvals: BTreeMap<String, Second>,
     /// The revision whose pod has failed, according to any status that was ever stored.
@@ -171,7 +183,7 @@ impl World {
                 format!("{node} wrote revision {} after {highest}", install.revision)
             });
             machine.seen.highest_written = install.revision;
-            is_fallback = matches!(install.mode, InstallMode::Restore { .. });
+            is_fallback = matches!(install.mode, InstallMode::Restore { .. }) && !job.had_finished;
         } else {
             // The node may have been selected again meanwhile, and then joins afresh.
             machine.seen.selection_changed = Some(self.now);
@@ -259,6 +271,7 @@ impl World {
     /// Checks a plan whose status is about to be stored. `now` is by its controller's clock.
     pub fn check_plan(&mut self, plan: &Plan, cache: &Cache, now: Time) {
         self.note_failure(&plan.status);
+        self.check_release(plan, cache);
         for action in &plan.actions {
             let paused = self.api.spec().paused;
             match action {
@@ -370,7 +383,7 @@ impl World {
 
     fn check_early_retry(&mut self, entry: &NodeStatus, revision: Revision, now: Time) {
         let (delay, cap) = match entry.failure_at(revision) {
-            None | Some(Reason::ManifestExists) => return,
+            None | Some(Reason::ManifestExists | Reason::RollbackPending) => return,
             Some(Reason::OperandFailedFallback) => (
                 600.0 * 2_f64.powi(entry.last_fallback_count.unwrap()),
                 7200.0,
@@ -420,14 +433,16 @@ impl World {
 
     /// No controller can know of a node that joined within the caches' lag, or of a write that a restore hid.
     fn check_version(&mut self, status: &Status) {
-        if status.version == self.api.status().version || self.knowledge.last_restore.is_some() {
+        if status.version.is_none()
+            || status.version == self.api.status().version
+            || self.knowledge.last_restore.is_some()
+        {
             return;
         }
         let runs_it = |machine: &Machine| {
             machine.manifest.as_ref().is_some_and(|pod| {
                 Some(pod.release.serial.to_string()) == status.version
-                    && pod.release.quality == Quality::Good
-                    && pod.fallback_for.is_none()
+                    && pod.release.quality != Quality::NeverReady
             })
         };
         let is_true = self.machines.iter().all(|(name, machine)| {
@@ -462,7 +477,8 @@ impl World {
             }
         });
         let spec = self.api.spec();
-        let has_version = spec.pinned.is_some() || status.version == Some(spec.release.to_string());
+        let has_version = status.version == wanted.map(|release| release.serial.to_string())
+            || (spec.pinned.is_some() && status.version.is_none());
         let says_so = has_version
             && !status.is_condition_true("Progressing")
             && !status.is_condition_true("Degraded");

@@ -14,6 +14,8 @@ pub const NODES: [NodeName; 5] = ["a", "b", "c", "d", "e"];
 pub const MAX_LAG: Second = 10;
 pub const FIRST_FAULT: Second = 8;
 pub const LAST_FAULT: Second = 128;
+/// It outlasts any history.
+pub const LONG_PROBATION: Second = 1_000_000;
 
 #[derive(Clone, Debug)]
 pub struct History {
@@ -26,6 +28,9 @@ pub struct Setup {
     pub nodes: usize,
     pub budget: Budget,
     pub min_ready: Second,
+    pub soak: Second,
+    pub probation: Second,
+    pub debounce: Second,
     pub mode: Mode,
     /// Whether the operator has a `before_node` hook.
     pub has_hook: bool,
@@ -47,6 +52,8 @@ pub enum Mode {
 pub enum Quality {
     Good,
     NeverReady,
+    /// It becomes Ready, and exits this long after each start.
+    CrashesAfter(Second),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +68,12 @@ pub enum Fault {
     Select(NodeName, bool),
     /// The node's pod is not Ready for this long.
     Sick(NodeName, Second),
+    /// When the power is back, the pod exits a few times before it works.
     PowerCut(NodeName, Second),
+    /// The pod exits and works again at once, as a scheduler does that has lost its lease. Only the first counts.
+    LosesLease(NodeName),
+    /// For this long no controller acts, and every pod keeps exiting.
+    ApiOutage(Second),
     /// A node with an empty disk joins, or replaces the one of this name.
     Build(NodeName),
     Delete(NodeName),
@@ -106,6 +118,9 @@ impl Setup {
             nodes,
             budget: Budget::Nodes(1),
             min_ready: 0,
+            soak: 0,
+            probation: LONG_PROBATION,
+            debounce: 0,
             mode: Mode::Set,
             has_hook: false,
             removes: false,
@@ -139,6 +154,9 @@ impl Setup {
                 pick(rng, &budgets)
             },
             min_ready: pick(rng, &[0, 0, 0, 4]),
+            soak: pick(rng, &[0, 0, 15]),
+            probation: pick(rng, &[LONG_PROBATION, LONG_PROBATION, 20]),
+            debounce: pick(rng, &[0, 0, 2]),
             mode,
             has_hook: rng.u8(..5) == 0,
             removes: mode == Mode::Set && rng.bool(),
@@ -185,6 +203,9 @@ impl Fault {
             142..150 if setup.has_hook => Self::Hook(rng.u8(..3) > 0, pick(rng, &[0, 0, 2, 20])),
             150..152 => Self::SnapshotEtcd,
             152 => Self::RestoreEtcd,
+            153..158 => Self::Publish(Quality::CrashesAfter(pick(rng, &[0, 8, 30]))),
+            158..161 => Self::LosesLease(node),
+            161 => Self::ApiOutage(rng.u64(5..40)),
             _ => return None,
         })
     }

@@ -8,15 +8,18 @@ mod history;
 mod node;
 mod operator;
 mod regressions;
+mod release_guarantees;
 mod world;
 
 use crate::controller::Controller;
 use crate::guarantees::Guarantee;
-use crate::history::{Fault, History, LAST_FAULT, Mode, Second};
+use crate::history::{Fault, History, LAST_FAULT, Mode, Quality, Second};
 use crate::world::{Safeguard, World};
 
 /// Room for the delays of several fallbacks.
 const TIME_TO_CONVERGE: Second = 24 * 3600;
+/// Room to notice a crash loop on every node and roll it back, but not to retry it.
+const TIME_TO_ROLL_BACK: Second = 400;
 const MAX_REPORTED: usize = 3;
 const MAX_WRITES: u64 = 2000;
 
@@ -31,12 +34,23 @@ fn run(history: &History, disabled: Option<Safeguard>, is_traced: bool) -> World
         .map_or(0, |(time, _)| *time)
         .max(LAST_FAULT)
         + 1;
+    let mut fix_at = calm_from;
     while world.violation.is_none() {
         while let Some((_, fault)) = faults.next_if(|(time, _)| *time <= world.now) {
             world.apply(*fault, &mut controllers);
         }
         if world.now == calm_from {
             world.end_faults(&mut controllers);
+            if world
+                .wanted_release()
+                .is_some_and(|release| matches!(release.quality, Quality::CrashesAfter(_)))
+            {
+                fix_at += TIME_TO_ROLL_BACK;
+            }
+        }
+        if world.now == fix_at {
+            world.check_rolled_back();
+            world.publish_fix(&mut controllers);
         }
         let is_fenced = history.setup.mode == Mode::OpenShift && controllers.len() > 1;
         for controller in &mut controllers {
@@ -54,8 +68,12 @@ fn run(history: &History, disabled: Option<Safeguard>, is_traced: bool) -> World
             .values()
             .all(|machine| machine.is_quiet(world.now))
             && controllers[0].is_current(&world);
-        if !is_quiet || world.now <= calm_from {
+        if !is_quiet || world.now <= calm_from.max(world.outage_until) || world.now == fix_at {
             world.now += 1;
+        } else if world.now < fix_at {
+            world.now = controllers[0]
+                .wake_at
+                .map_or(fix_at, |at| at.clamp(world.now + 1, fix_at));
         } else if let Some(wake_at) = controllers[0].wake_at {
             world.now = wake_at.max(world.now + 1);
         } else if needs_retry(&world) {
@@ -72,16 +90,20 @@ fn run(history: &History, disabled: Option<Safeguard>, is_traced: bool) -> World
     world
 }
 
-/// A revision whose failed node has gone stays stopped until the admin retries it.
+/// A revision that failed on several nodes, or on one that has gone, stays stopped until the admin retries it.
 fn needs_retry(world: &World) -> bool {
     let status = world.api.status();
-    let failure = status
-        .latest()
-        .and_then(|latest| status.revision_failure(latest));
-    status
-        .condition("Degraded")
-        .is_some_and(|condition| condition.reason == "RevisionFailed")
-        && failure.is_some_and(|failure| Some(failure.since) > world.api.spec().retry_through)
+    let Some(latest) = status.latest() else {
+        return false;
+    };
+    let failed_nodes = status
+        .node_statuses
+        .iter()
+        .filter(|node| node.unresolved_failure(latest).is_some());
+    let last_failure = failed_nodes.filter_map(|node| node.last_failed_time).max();
+    status.is_condition_true("Degraded")
+        && last_failure.max(status.revision_failure(latest).map(|failure| failure.since))
+            > world.api.spec().retry_through
 }
 
 fn broken_guarantee(history: &History, disabled: Option<Safeguard>) -> Option<Guarantee> {
@@ -147,6 +169,11 @@ fn each_check_fails_when_its_safeguard_is_switched_off() {
         (Safeguard::ApprovalExpiry, Guarantee::Approval),
         (Safeguard::RemovalBudget, Guarantee::Budget),
         (Safeguard::Serial, Guarantee::OneTarget),
+        (Safeguard::Soak, Guarantee::Canary),
+        (Safeguard::Probation, Guarantee::CrashLoopIsUndone),
+        (Safeguard::Excuses, Guarantee::NoFalseCrashLoop),
+        (Safeguard::Comparison, Guarantee::NoNeedlessRestart),
+        (Safeguard::Debounce, Guarantee::Debounce),
     ] {
         let breaks = |history: &History| {
             broken_guarantee(history, Some(safeguard)) == Some(guarantee)

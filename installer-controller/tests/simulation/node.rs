@@ -26,6 +26,48 @@ pub struct Manifest {
     pub fallback_for: Option<Revision>,
 }
 
+impl Manifest {
+    /// It begins with the release's serial, for the checks to read.
+    fn digest(&self) -> String {
+        format!(
+            "{} {} {:?}",
+            self.release.serial, self.id, self.fallback_for
+        )
+    }
+}
+
+/// The static pod that the kubelet runs.
+struct Running {
+    manifest: Manifest,
+    /// When its container last started, or next will.
+    started_at: Second,
+    /// When that container can be Ready.
+    ready_at: Second,
+    exits: u32,
+}
+
+impl Running {
+    /// After this many exits it is not started again, so that a history can come to rest.
+    const MAX_EXITS: u32 = 8;
+
+    /// As the kubelet does, this waits longer before each restart.
+    fn exit(&mut self, now: Second) {
+        let start_up = self.ready_at - self.started_at;
+        self.started_at = now + [1, 10, 20][self.exits.min(2) as usize];
+        self.ready_at = self.started_at + start_up;
+        self.exits += 1;
+    }
+
+    fn is_crashed(&self, now: Second) -> bool {
+        now < self.started_at || self.has_given_up()
+    }
+
+    fn has_given_up(&self) -> bool {
+        matches!(self.manifest.release.quality, Quality::CrashesAfter(_))
+            && self.exits >= Self::MAX_EXITS
+    }
+}
+
 /// What a pod of the controller's is to do.
 #[derive(Clone)]
 pub struct Job {
@@ -33,6 +75,8 @@ pub struct Job {
     pub planned_at: Second,
     /// The controller saw the node's pod as down.
     pub is_repair: bool,
+    /// The node had finished with the revision.
+    pub had_finished: bool,
 }
 
 #[derive(Clone)]
@@ -41,13 +85,13 @@ pub enum JobKind {
     Uninstall,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Stage {
     Pending,
     /// It holds the lock, and was told at this time that it is wanted.
     Writing(Second),
-    /// Its pod has yet to show how it ended. A message is a failure.
-    Ended(Option<&'static str>),
+    /// Its pod has yet to show how it ended, with this termination message.
+    Ended(Option<String>),
 }
 
 struct Process {
@@ -72,9 +116,12 @@ impl Process {
 #[derive(Default)]
 pub struct Machine {
     pub manifest: Option<Manifest>,
-    last_good: Option<Manifest>,
-    /// The pod that has started, and when it can be Ready.
-    running: Option<(Manifest, Second)>,
+    pub last_good: Option<Manifest>,
+    running: Option<Running>,
+    /// Until then the pod exits as soon as it starts, through no fault of its own.
+    pub exits_until: Second,
+    has_lost_lease: bool,
+    boots: u32,
     /// When the old pod will have stopped.
     stopped_at: Second,
     /// How long pods take to stop, and to become Ready.
@@ -98,13 +145,28 @@ impl Machine {
 
     pub fn cut_power(&mut self, now: Second, until: Second) {
         self.off = Some((self.off.map_or(now, |(since, _)| since), until));
-        self.running = None;
+        self.boots += 1;
+        self.exits_until = until + 12;
+        self.stopped_at = now;
+        if let Some(running) = &mut self.running {
+            running.exit(until);
+        }
         for process in self
             .processes
             .iter_mut()
             .filter(|process| process.is_writing())
         {
-            process.stage = Stage::Ended(Some("killed"));
+            process.stage = Stage::Ended(Some("killed".into()));
+        }
+    }
+
+    pub fn lose_lease(&mut self, now: Second) {
+        if let Some(running) = &mut self.running
+            && !running.is_crashed(now)
+            && !self.has_lost_lease
+        {
+            self.has_lost_lease = true;
+            running.exit(now);
         }
     }
 
@@ -118,22 +180,25 @@ impl Machine {
     }
 
     pub fn is_healthy(&self, now: Second) -> bool {
-        let Some((pod, ready_at)) = &self.running else {
+        let Some(running) = &self.running else {
             return false;
         };
-        pod.release.quality == Quality::Good
-            && now >= (*ready_at).max(self.sick_until)
-            && Some(pod) == self.manifest.as_ref()
+        running.manifest.release.quality != Quality::NeverReady
+            && !running.is_crashed(now)
+            && now >= running.ready_at.max(self.sick_until)
+            && Some(&running.manifest) == self.manifest.as_ref()
     }
 
     /// Nothing more will happen here unless a controller acts.
     pub fn is_quiet(&self, now: Second) -> bool {
-        let is_started = self.running.as_ref().map(|(pod, _)| pod) == self.manifest.as_ref();
-        let has_reported = self
-            .running
-            .as_ref()
-            .is_none_or(|(_, ready_at)| now > *ready_at)
-            && now > self.sick_until;
+        let is_started =
+            self.running.as_ref().map(|running| &running.manifest) == self.manifest.as_ref();
+        let is_steady = |running: &Running| {
+            let will_crash = matches!(running.manifest.release.quality, Quality::CrashesAfter(_));
+            running.has_given_up() || (now > running.ready_at && !will_crash)
+        };
+        let has_reported = self.running.as_ref().is_none_or(is_steady)
+            && now > self.sick_until.max(self.exits_until);
         self.processes.is_empty() && self.off.is_none() && is_started && has_reported
     }
 }
@@ -150,6 +215,15 @@ impl World {
             self.api.nodes.change(self.now).get_mut(name).unwrap().ready = is_reachable;
         }
         if machine.off.is_none() {
+            let boot_id = machine.boots.to_string();
+            if self.has(Safeguard::Excuses) && self.api.nodes.get()[name].boot_id != boot_id {
+                self.api
+                    .nodes
+                    .change(self.now)
+                    .get_mut(name)
+                    .unwrap()
+                    .boot_id = boot_id;
+            }
             self.start_pods(name, &mut machine);
             for index in (0..machine.processes.len()).rev() {
                 self.run_process(name, &mut machine, index);
@@ -204,13 +278,13 @@ impl World {
             return;
         }
         let has = |wanted: fn(&InstallerFault) -> bool| process.faults.iter().any(wanted);
-        let (stage, delay) = match process.stage {
+        let (stage, delay) = match process.stage.clone() {
             Stage::Pending if is_locked => return,
             Stage::Pending if !self.is_wanted(node, process) => {
-                (Stage::Ended(Some("Withdrawn: no longer wanted")), 0)
+                (Stage::Ended(Some("Withdrawn: no longer wanted".into())), 0)
             }
             Stage::Pending if has(|fault| matches!(fault, InstallerFault::Fails)) => {
-                (Stage::Ended(Some("disk full")), 0)
+                (Stage::Ended(Some("disk full".into())), 0)
             }
             Stage::Pending => {
                 let delay = process.delay(|fault| match fault {
@@ -228,21 +302,24 @@ impl World {
                 let job = process.job.clone();
                 let failure = self.write(node, machine, &job, checked_at).err();
                 (
-                    Stage::Ended(failure.or(is_killed.then_some("killed after the write"))),
+                    Stage::Ended(failure.or(is_killed.then(|| "killed after the write".into()))),
                     delay,
                 )
             }
             Stage::Ended(failure) => {
                 let uid = machine.processes.remove(index).pod_uid;
                 if let Some(pod) = self.change_pods(node).iter_mut().find(|pod| pod.uid == uid) {
-                    pod.phase = if failure.is_some() {
+                    pod.phase = if failure
+                        .as_ref()
+                        .is_some_and(|message| !message.starts_with("Unchanged"))
+                    {
                         PodPhase::Failed
                     } else {
                         PodPhase::Succeeded
                     };
                     pod.termination = failure.map(|message| Termination {
                         container: "installer".into(),
-                        message: message.into(),
+                        message,
                     });
                 }
                 return;
@@ -292,7 +369,7 @@ impl World {
         machine: &mut Machine,
         job: &Job,
         checked_at: Second,
-    ) -> Result<(), &'static str> {
+    ) -> Result<(), String> {
         let manifest = match &job.kind {
             JobKind::Install(install) => Some(self.manifest_for(install, machine)?),
             JobKind::Uninstall => None,
@@ -300,13 +377,26 @@ impl World {
         if machine.manifest == manifest {
             return Ok(());
         }
+        if let (JobKind::Install(install), Some(live), Some(new)) =
+            (&job.kind, &machine.manifest, &manifest)
+            && live.release == new.release
+            && live.revision != new.revision
+            && install.mode == InstallMode::Install
+        {
+            if install.may_keep_pod && self.has(Safeguard::Comparison) {
+                return Err(format!("Unchanged: {}", live.digest()));
+            }
+            self.check_restart_is_needed(node, install, job);
+        }
         self.log(|| format!("{node} writes {manifest:?}"));
         self.check_write(node, machine, job, checked_at);
         match &job.kind {
             JobKind::Install(install) if matches!(install.mode, InstallMode::Restore { .. }) => {}
             JobKind::Install(install) => {
                 let is_proven = |live: &Manifest| {
-                    Some(live.revision) == install.current && live.revision != install.revision
+                    Some(live.revision) == install.current
+                        && live.revision != install.revision
+                        && !(install.is_current_unproven && machine.last_good.is_some())
                 };
                 if let Some(live) = machine.manifest.clone().filter(is_proven) {
                     machine.last_good = Some(live);
@@ -326,6 +416,12 @@ impl World {
                 let good = machine
                     .last_good
                     .clone()
+                    .filter(|good| {
+                        machine
+                            .manifest
+                            .as_ref()
+                            .is_none_or(|live| live.revision != revision || good.id != live.id)
+                    })
                     .ok_or("Halted: nothing to go back to")?;
                 Ok(Manifest {
                     id,
@@ -358,30 +454,49 @@ impl World {
         if self.pods_on(node).iter().any(has_ended) {
             self.change_pods(node).retain(|pod| !has_ended(pod));
         }
-        if machine.running.as_ref().map(|(pod, _)| pod) != machine.manifest.as_ref() {
+        if machine.running.as_ref().map(|running| &running.manifest) != machine.manifest.as_ref() {
             // The old mirror pod goes on showing Ready until the old pod has stopped.
             if self.now < machine.stopped_at {
                 return;
             }
-            machine.running = machine
-                .manifest
-                .clone()
-                .map(|pod| (pod, self.now + machine.pod_times.1));
+            machine.running = machine.manifest.clone().map(|manifest| Running {
+                manifest,
+                started_at: self.now,
+                ready_at: self.now + machine.pod_times.1,
+                exits: 0,
+            });
         }
+        if let Some(running) = &mut machine.running
+            && !running.is_crashed(self.now)
+        {
+            let is_due = matches!(running.manifest.release.quality, Quality::CrashesAfter(seconds) if self.now >= running.started_at + seconds);
+            if is_due || self.now < machine.exits_until {
+                running.exit(self.now);
+            }
+        }
+
         let node_uid = self.api.nodes.get()[node].uid.clone();
         let mirror = self
             .pods_on(node)
             .iter()
             .find(|pod| pod.is_mirror && pod.owner_uid.as_ref() == Some(&node_uid));
-        let Some((pod, _)) = &machine.running else {
+        let Some(running) = &machine.running else {
             if mirror.is_some() {
                 self.change_pods(node).retain(|pod| !pod.is_mirror);
             }
             return;
         };
+        let pod = &running.manifest;
+        let is_crashed = running.is_crashed(self.now);
         let is_ready = machine.is_healthy(self.now);
         let mirror = mirror.filter(|mirror| mirror.install.as_ref() == Some(&pod.id));
-        if mirror.is_some_and(|mirror| mirror.ready_since.is_some() == is_ready) {
+        if mirror.is_some_and(|mirror| {
+            (
+                mirror.ready_since.is_some(),
+                mirror.exits,
+                mirror.is_crashed,
+            ) == (is_ready, running.exits, is_crashed)
+        }) {
             return;
         }
         let (uid, created) = mirror
@@ -394,17 +509,26 @@ impl World {
             is_mirror: true,
             owner_uid: Some(node_uid),
             install: Some(pod.id.clone()),
+            digest: Some(pod.digest()),
+            exits: running.exits,
+            is_crashed,
             revision: Some(pod.revision),
             fallback: pod.fallback_for.map(|revision| Fallback {
                 revision,
                 message: "it failed".into(),
+                is_by_hand: false,
             }),
             phase: PodPhase::Running,
             ready_since: is_ready.then(|| wall_time(self.now)),
             grace_period: Some(Duration::from_secs(GRACE_PERIOD)),
             ..Pod::default()
         };
-        self.log(|| format!("{node} shows revision {}, ready: {is_ready}", pod.revision));
+        self.log(|| {
+            format!(
+                "{node} shows revision {}, ready: {is_ready}, exits: {}",
+                pod.revision, running.exits
+            )
+        });
         let pods = self.change_pods(node);
         pods.retain(|pod| !pod.is_mirror);
         pods.push(mirror);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use installer_api::manifest::Content;
 use installer_controller::plan::History;
 use installer_controller::{Desired, Input, Source};
-use kube::core::Expression;
+use kube::core::{Expression, ObjectMeta};
 use serde_json::{Value, json};
 
 use crate::api::Spec;
@@ -48,11 +48,13 @@ pub fn desired(setup: Setup, spec: &Spec) -> Desired {
         source,
         Expression::Exists(NODE_LABEL.into()).into(),
     );
-    // A pinned set runs other content than its spec names, so it claims no version here.
-    desired.version = spec.pinned.is_none().then(|| spec.release.to_string());
+    desired.version = Some(spec.release.to_string());
     let policy = &mut desired.policy;
     policy.budget = setup.budget;
     policy.min_ready = Some(Duration::from_secs(setup.min_ready));
+    policy.soak = Some(Duration::from_secs(setup.soak));
+    policy.probation = Duration::from_secs(setup.probation);
+    policy.debounce = Duration::from_secs(setup.debounce);
     policy.deadline = Duration::from_secs(DEADLINE);
     policy.history = History {
         succeeded: Some(2),
@@ -65,8 +67,12 @@ pub fn desired(setup: Setup, spec: &Spec) -> Desired {
     desired
 }
 
-fn with_text(key: &str, text: String) -> Arc<Content> {
+fn with_text(name: &str, key: &str, text: String) -> Arc<Content> {
     Arc::new(Content {
+        metadata: ObjectMeta {
+            name: Some(name.into()),
+            ..ObjectMeta::default()
+        },
         text: BTreeMap::from([(key.into(), text)]),
         ..Content::default()
     })
@@ -75,11 +81,11 @@ fn with_text(key: &str, text: String) -> Arc<Content> {
 /// The ConfigMaps that the admin or the operator writes.
 pub fn source_configmap(name: &str, spec: &Spec) -> Option<Arc<Content>> {
     match name {
-        INPUT => Some(with_text("serial", spec.release.to_string())),
+        INPUT => Some(with_text(name, "serial", spec.release.to_string())),
         POD_CONFIGMAP => {
             let metadata = json!({"name": "web", "namespace": "demo"});
             let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec()});
-            Some(with_text("pod.yaml", pod.to_string()))
+            Some(with_text(name, "pod.yaml", pod.to_string()))
         }
         _ => None,
     }

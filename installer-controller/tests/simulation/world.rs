@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use installer_api::protocol::Layout;
+use installer_api::manifest::Input;
+use installer_api::protocol::{Layout, SharedCopies};
 use installer_api::{Revision, Time};
 use installer_controller::plan::{Node, Pod};
 
@@ -46,6 +47,16 @@ pub enum Safeguard {
     RemovalBudget,
     /// The planner is told that the resource allows one target.
     Serial,
+    /// The planner is told the soak time.
+    Soak,
+    /// The planner is told how long probation lasts.
+    Probation,
+    /// The planner is told of reboots and of gaps in its watches.
+    Excuses,
+    /// An installer compares the revision with what the node runs.
+    Comparison,
+    /// A revision waits until the inputs are quiet.
+    Debounce,
 }
 
 pub struct World {
@@ -56,6 +67,9 @@ pub struct World {
     pub machines: BTreeMap<NodeName, Machine>,
     /// Every release so far, by serial.
     pub releases: Vec<Release>,
+    pub published_at: Vec<Second>,
+    /// The API server is away until then.
+    pub outage_until: Second,
     /// What each installer or uninstaller pod was created to do, by its UID.
     pub jobs: BTreeMap<String, Job>,
     /// Whether the hook approves, and how long it takes.
@@ -81,6 +95,8 @@ impl World {
             api: Api::new(),
             machines: BTreeMap::new(),
             releases: Vec::new(),
+            published_at: Vec::new(),
+            outage_until: 0,
             jobs: BTreeMap::new(),
             hook: (true, 0),
             knowledge: Knowledge::default(),
@@ -134,11 +150,11 @@ impl World {
 
     /// The release that a stored revision holds.
     pub fn release_of(&self, revision: Revision) -> Option<Release> {
-        let copy = self
-            .api
-            .configmaps
-            .get()
-            .get(&self.layout.names.copy(operator::INPUT, revision))?;
+        let (configmaps, names) = (self.api.configmaps.get(), &self.layout.names);
+        let pod = configmaps.get(&names.copy(&self.layout.pod_input.name, revision))?;
+        let input = Input::config_map(operator::INPUT);
+        let copy =
+            configmaps.get(&SharedCopies::of(&pod.metadata).copy_name(names, &input, revision))?;
         Some(self.releases[operator::serial_in(copy)])
     }
 
@@ -156,6 +172,7 @@ impl World {
 
     fn publish(&mut self, quality: Quality) {
         let serial = self.releases.len() as u32;
+        self.published_at.push(self.now);
         self.releases.push(Release { serial, quality });
         self.api.resource.change(self.now).spec.release = serial;
     }
@@ -186,6 +203,7 @@ impl World {
             Fault::Select(name, _)
             | Fault::Sick(name, _)
             | Fault::PowerCut(name, _)
+            | Fault::LosesLease(name)
             | Fault::Delete(name)
             | Fault::ForceDeleteInstallers(name)
             | Fault::NextInstaller(name, _)
@@ -217,6 +235,13 @@ impl World {
             }
             Fault::Sick(_, seconds) => machine.unwrap().sick_until = now + seconds,
             Fault::PowerCut(_, seconds) => machine.unwrap().cut_power(now, now + seconds),
+            Fault::LosesLease(_) => machine.unwrap().lose_lease(now),
+            Fault::ApiOutage(seconds) => {
+                self.outage_until = self.outage_until.max(now + seconds);
+                for machine in self.machines.values_mut() {
+                    machine.exits_until = machine.exits_until.max(now + seconds);
+                }
+            }
             Fault::Build(name) => self.build_node(name),
             Fault::Delete(name) => {
                 if self.machines.len() > 1 {
@@ -270,6 +295,10 @@ impl World {
         if self.api.spec().paused {
             self.apply(Fault::Pause(false), controllers);
         }
+    }
+
+    /// What an admin does about a bad release in the end.
+    pub fn publish_fix(&mut self, controllers: &mut Vec<Controller>) {
         if self.api.spec().pinned.is_some()
             && self
                 .wanted_release()

@@ -18,7 +18,10 @@ pub struct Status {
     /// The newest complete revision.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latest_available_revision: Option<Revision>,
-    /// The last spec.version that every node ran.
+    /// The newest revision that passed its soak and reached every node, and has not failed since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stable_revision: Option<Revision>,
+    /// The spec.version of the last revision that every node ran.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
     /// How many nodes are selected.
@@ -30,7 +33,10 @@ pub struct Status {
     /// How many of them are reachable and have a Ready pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub available_nodes: Option<i32>,
-    /// Available, Progressing and Degraded. For kstatus, Reconciling and Stalled appear while they are true.
+    /// The Lease of the controller that wrote this status, as namespace/name. It shows whether one is still running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub controller_lease: Option<String>,
+    /// Available, Progressing and Degraded. Pinned appears while it is true, and so do Reconciling and Stalled, which kstatus reads.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -47,13 +53,18 @@ impl Status {
     /// Above this many nodes, failures are stored in a shorter form, and few entries say what they wait for.
     pub const LARGE: usize = 2000;
 
-    /// The value for a merge patch. Such a patch keeps the fields that it leaves out, so the lists that
+    /// The value for a merge patch. Such a patch keeps the fields that it leaves out, so the fields that
     /// are left out when empty are set to null.
     pub fn to_patch(&self) -> serde_json::Value {
         let mut patch = serde_json::json!(self);
-        for list in ["packedNodeStatuses", "revisionStatuses"] {
-            if patch.get(list).is_none() {
-                patch[list] = serde_json::Value::Null;
+        for field in [
+            "packedNodeStatuses",
+            "revisionStatuses",
+            "stableRevision",
+            "version",
+        ] {
+            if patch.get(field).is_none() {
+                patch[field] = serde_json::Value::Null;
             }
         }
         patch
@@ -62,6 +73,19 @@ impl Status {
     /// The newest complete revision, if there is one.
     pub fn latest(&self) -> Option<Revision> {
         positive(self.latest_available_revision)
+    }
+
+    /// The stable revision. OpenShift's status records no revision's phase, and there it is the oldest
+    /// revision that a node still runs, unless that has failed.
+    pub fn stable(&self) -> Option<Revision> {
+        if !self.revision_statuses.is_empty() {
+            return positive(self.stable_revision);
+        }
+        let nodes = || self.node_statuses.iter();
+        let oldest = nodes().filter_map(NodeStatus::current).min()?;
+        nodes()
+            .all(|node| node.failed() != Some(oldest))
+            .then_some(oldest)
     }
 
     /// The condition of this type.
@@ -120,13 +144,19 @@ impl Status {
 pub struct RevisionStatus {
     /// The revision's number.
     pub revision: Revision,
-    /// Failed means that its pod has failed on a node, so that no other healthy node gets it.
+    /// Pending: no node has run it. Canary: it has run, and has not passed its soak. Promoted: it has passed, so every node may get it. Stable: it has also reached every node. Failed: its pod has failed on a node, so no other healthy node gets it.
     pub phase: RevisionPhase,
     /// When it entered that phase.
     pub since: Time,
     /// The node on which it failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_name: Option<String>,
+    /// The spec.version that it was made for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The earlier revision whose pod and files it has, after an undo or a revert.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub same_as: Option<Revision>,
 }
 
 /// How far a revision has got.
@@ -136,6 +166,10 @@ pub struct RevisionStatus {
     reason = "docs on variants would replace the field's description in the CRD"
 )]
 pub enum RevisionPhase {
+    Pending,
+    Canary,
+    Promoted,
+    Stable,
     Failed,
 }
 
@@ -206,6 +240,9 @@ pub struct NodeStatus {
     /// The last revision that became Ready on the node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub current_revision: Option<Revision>,
+    /// Set when currentRevision needed no restart: the digest of the earlier manifest that the node still runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_manifest: Option<String>,
     /// The revision that the node is moving to, while it holds a slot of maxUnavailable.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target_revision: Option<Revision>,
@@ -268,10 +305,9 @@ impl NodeStatus {
 
     /// The same, unless the node has since succeeded at `revision`. The failure fields stay after a success.
     pub fn unresolved_failure(&self, revision: Revision) -> Option<Reason> {
-        if self.target().is_none() && self.current() >= Some(revision) {
-            return None;
-        }
-        self.failure_at(revision)
+        let reason = self.failure_at(revision)?;
+        let has_succeeded = self.target().is_none() && self.current() >= Some(revision);
+        (reason.awaits_rollback() || !has_succeeded).then_some(reason)
     }
 
     /// The number of the node's current attempt at `revision`. The first is 0.

@@ -21,7 +21,7 @@ pub struct Entries<'a> {
     node_statuses: Vec<Cow<'a, NodeStatus>>,
     /// Above 2,000 nodes, the entries that record a failure and hold no message are here instead, a line each:
     /// nodeName, nodeUID, currentRevision, targetRevision, lastFailedRevision, lastFailedTime, lastFailedReason,
-    /// lastFailedCount, lastFallbackCount and notReady, with "-" for an absent one.
+    /// lastFailedCount, lastFallbackCount and notReady, with "-" for an absent one, and then keptManifest if it is set.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     packed_node_statuses: Vec<String>,
 }
@@ -82,7 +82,10 @@ fn pack(entry: &NodeStatus) -> Option<String> {
         word(entry.last_fallback_count),
         word(entry.not_ready.then_some(true)),
     ];
-    let line = words.join(" ");
+    let mut line = words.join(" ");
+    if let Some(digest) = &entry.kept_manifest {
+        line = format!("{line} {digest}");
+    }
     (unpack(&line).as_ref() == Some(entry)).then_some(line)
 }
 
@@ -105,6 +108,7 @@ fn unpack(line: &str) -> Option<NodeStatus> {
         count,
         fallbacks,
         not_ready,
+        ref kept @ ..,
     ] = words[..]
     else {
         return None;
@@ -113,6 +117,7 @@ fn unpack(line: &str) -> Option<NodeStatus> {
         node_name: name.into(),
         node_uid: read(uid)?,
         current_revision: read(current)?,
+        kept_manifest: kept.first().map(ToString::to_string),
         target_revision: read(target)?,
         last_failed_revision: read(failed)?,
         last_failed_time: read(time)?,

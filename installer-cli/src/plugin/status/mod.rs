@@ -22,6 +22,18 @@ use crate::plugin::{Connection, Format, Result};
 /// Degraded may describe inputs that have just been fixed, so it counts once the controller has had this long.
 const REACTION_TIME: Duration = Duration::from_secs(2);
 
+/// The end of a watch on a set whose pin keeps a newer spec from the nodes.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{0} runs its pinned revision, and ignores its template and inputs until you run `kubectl staticpod resume --follow-inputs`"
+)]
+pub struct Pinned(String);
+
+impl Pinned {
+    /// A script that has just run `undo` can tell this from a failure.
+    pub const EXIT_CODE: u8 = 3;
+}
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A set, or one of OpenShift's resources such as etcd/cluster [default: every set]
@@ -29,7 +41,7 @@ pub struct Args {
     /// Every namespace's sets
     #[arg(short = 'A', long, conflicts_with = "name")]
     all_namespaces: bool,
-    /// Follow the rollout; exit 0 when the latest inputs are everywhere, or 1 when it is degraded
+    /// Follow the rollout; exit 0 when the latest inputs are everywhere, 1 when it is degraded, or 3 when it has ended at a pin that keeps them out
     #[arg(short, long)]
     watch: bool,
     /// Give up watching after this long, such as 5m; 0 is never
@@ -143,8 +155,14 @@ impl Args {
                 }
                 Ok(views) => {
                     screen.draw(&views)?;
-                    if views.iter().all(|view| view.state == State::Done) {
-                        return Ok(());
+                    if views
+                        .iter()
+                        .all(|view| matches!(view.state, State::Done | State::Pinned))
+                    {
+                        return match views.iter().find(|view| view.state == State::Pinned) {
+                            Some(view) => Err(Pinned(view.resource.display_name()).into()),
+                            None => Ok(()),
+                        };
                     }
                     let degraded = views
                         .iter()

@@ -9,9 +9,9 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
 use serde_json::{Value, json};
 
-use crate::plugin::Result;
 use crate::plugin::output::{escape_controls, format_duration, table};
 use crate::plugin::resource::{Kind, Resource};
+use crate::plugin::{Result, lease, revisions};
 
 const HEADER: [&str; 6] = [
     "NODE",
@@ -29,6 +29,9 @@ pub enum State {
     Unseen,
     Rolling,
     Degraded,
+    /// Every node runs the pinned revision, and the template or an input differs from that.
+    Pinned,
+    NoController,
 }
 
 pub struct View {
@@ -44,6 +47,7 @@ impl View {
         if !is_set {
             read_readiness(api, &mut resource).await?;
         }
+        let absence = lease::controller_absence(api, &resource).await;
         let Resource {
             metadata, status, ..
         } = &resource;
@@ -53,7 +57,7 @@ impl View {
                 .iter()
                 .filter(move |condition| condition.is_true() && condition.kind.ends_with(suffix))
         };
-        let problems: Vec<String> = true_conditions("Degraded")
+        let mut problems: Vec<String> = true_conditions("Degraded")
             .map(|condition| format!("{}: {}", condition.reason, condition.message))
             .collect();
         let is_up_to_date = |node: &NodeStatus| {
@@ -62,17 +66,22 @@ impl View {
         let is_everywhere = !status.node_statuses.is_empty()
             && status.node_statuses.iter().all(is_up_to_date)
             && true_conditions("Progressing").next().is_none();
-        let state = if is_set && status.observed_generation != metadata.generation {
+        let state = if absence.is_some() {
+            State::NoController
+        } else if is_set && status.observed_generation != metadata.generation {
             State::Unseen
         } else if !problems.is_empty() {
             State::Degraded
         } else if !is_everywhere || status.is_condition_true("Reconciling") {
             State::Rolling
-        } else if resource.has_latest_inputs(api).await? {
+        } else if status.is_condition_true("Pinned") {
+            State::Pinned
+        } else if revisions::has_latest_inputs(api, &resource).await? {
             State::Done
         } else {
             State::Unseen
         };
+        problems.extend(absence);
         Ok(Self {
             resource,
             state,
@@ -101,6 +110,8 @@ impl View {
         let word = match self.state {
             State::Done => style("done").green(),
             State::Degraded => style("degraded").red(),
+            State::Pinned => style("done, but its spec is ignored").yellow(),
+            State::NoController => style("no controller").red(),
             State::Unseen => style("waiting for the controller").yellow(),
             State::Rolling if spec["paused"] == true => style("paused").yellow(),
             State::Rolling => style("rolling out").yellow(),

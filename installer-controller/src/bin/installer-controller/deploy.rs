@@ -281,7 +281,7 @@ fn rules() -> Vec<PolicyRule> {
         rule(
             "",
             &["secrets"],
-            &["get", "list", "watch", "create", "delete"],
+            &["get", "list", "watch", "create", "patch", "delete"],
         ),
         rule(
             "",

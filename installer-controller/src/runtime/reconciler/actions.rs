@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use installer_api::Revision;
+
 use installer_api::client::{ApiError, CONCURRENCY, Collection};
-use installer_api::manifest::InputKind;
+
 use installer_api::protocol::annotation;
 use installer_api::protocol::names::FINALIZER;
 use k8s_openapi::api::core::v1::Pod;
@@ -15,7 +15,7 @@ use kube::core::{ApiResource, DynamicObject, ObjectMeta};
 use serde_json::{Value, json};
 
 use super::{Reconciler, Rollout};
-use crate::plan::{Action, DegradedCause, Install, Latest, Plan};
+use crate::plan::{Action, DegradedCause, Install, Latest, Plan, Revisions};
 use crate::runtime::Operator;
 use crate::runtime::cache::{Watch, version};
 use crate::runtime::node_pods::NodePods;
@@ -82,8 +82,9 @@ impl<O: Operator> Reconciler<O> {
         &mut self,
         rollout: &Rollout<O::Spec>,
         actions: &[Action],
-        latest: Option<&Latest>,
+        revisions: &Revisions,
     ) -> Option<DegradedCause> {
+        let latest = revisions.latest.as_ref();
         let mut first_error = None;
         let is_install = |action: &Action| matches!(action, Action::Install(_));
         if !self.has_applied_rbac && actions.iter().any(is_install) {
@@ -126,6 +127,10 @@ impl<O: Operator> Reconciler<O> {
                 }
             }
         }
+        if let Err(error) = self.delete_revisions(rollout, actions, revisions).await {
+            tracing::warn!("{error}");
+            first_error.get_or_insert(error.into());
+        }
         first_error
     }
 
@@ -148,10 +153,7 @@ impl<O: Operator> Reconciler<O> {
                 tracing::info!("deleting the pod {name}");
                 Ok(pods.delete(name, Some(uid)).await?)
             }
-            Action::DeleteRevision(revision) => {
-                self.delete_revision(rollout, *revision).await?;
-                Ok(None)
-            }
+
             Action::Wake(mirror) => {
                 let pods = self
                     .shared
@@ -161,7 +163,7 @@ impl<O: Operator> Reconciler<O> {
                 let patch = json!({ "metadata": { "annotations": { annotation::WAKE: chrono::Utc::now() } } });
                 Ok(Some(pods.merge(mirror, &patch).await?))
             }
-            Action::CreateRevision(_) => Ok(None),
+            Action::CreateRevision(_) | Action::DeleteRevision(_) => Ok(None),
         }
     }
 
@@ -188,26 +190,6 @@ impl<O: Operator> Reconciler<O> {
             Some(&rollout.desired.namespace),
         );
         Ok(Some(pods.create(&pod).await?))
-    }
-
-    async fn delete_revision(
-        &self,
-        rollout: &Rollout<O::Spec>,
-        revision: Revision,
-    ) -> Result<(), ApiError> {
-        let namespace = &rollout.desired.namespace;
-        let name = rollout.layout.names.revision_status(revision);
-        self.shared
-            .api
-            .inputs(namespace, InputKind::ConfigMap)
-            .delete(&name, None)
-            .await?;
-        // The reply has no resourceVersion to wait for, and the next plan must not ask again.
-        self.shared
-            .cache
-            .lock()
-            .set_input(namespace, InputKind::ConfigMap, name, None);
-        Ok(())
     }
 
     /// The resource's name, if the installer may read the resource. A Role cannot allow that for a

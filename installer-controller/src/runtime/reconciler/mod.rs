@@ -32,7 +32,7 @@ use super::metrics::{Metrics, ResourceMetrics};
 use super::{Error, Operator, Options, Resource};
 use crate::election::monotonic;
 use crate::plan::{
-    self, Action, DegradedCause, Desired, Now, Observed, Plan, Problem, Revisions, Timers,
+    self, Action, Debounce, DegradedCause, Desired, Now, Observed, Plan, Problem, Revisions, Timers,
 };
 
 /// An event, and the object that it is about.
@@ -45,6 +45,8 @@ pub struct Shared<O: Operator> {
     pub kind: ApiResource,
     /// For a cluster-scoped kind, the namespace of its one static pod.
     pub operand_namespace: Option<String>,
+    /// `namespace/name` of the Lease.
+    pub lease: String,
     pub hooks: Hooks<O::Spec>,
     pub api: Api,
     pub cache: Cache,
@@ -63,6 +65,7 @@ pub struct Reconciler<O: Operator> {
     timers: Timers,
     watch_health: WatchHealth,
     checks: Checks,
+    debounce: Debounce,
     creation_retry: CreationRetry,
     retry: Retry,
     /// Why the last plan's actions failed.
@@ -107,6 +110,7 @@ impl<O: Operator> Reconciler<O> {
             timers: Timers::default(),
             watch_health: WatchHealth::default(),
             checks: Checks::default(),
+            debounce: Debounce::default(),
             creation_retry: CreationRetry::default(),
             retry: Retry::up_to(Duration::from_secs(30)),
             action_error: None,
@@ -231,6 +235,12 @@ impl<O: Operator> Reconciler<O> {
         }
         errors.extend(self.action_error.clone());
 
+        let debounce = self.debounce.hold_back(
+            &mut revisions.next,
+            &desired.policy,
+            &resource.status,
+            monotonic(),
+        );
         let may_create = self.prepare_creation(rollout, &mut revisions.next);
         let mut plan = self.plan(rollout, &revisions, &errors);
         if may_create && self.create_revision(rollout, &plan).await {
@@ -250,15 +260,14 @@ impl<O: Operator> Reconciler<O> {
         if !plan.failures.is_empty() {
             self.has_applied_rbac = false;
         }
-        let action_error = self
-            .act(rollout, &plan.actions, revisions.latest.as_ref())
-            .await;
+        let action_error = self.act(rollout, &plan.actions, &revisions).await;
         let retry = self.retry_after(action_error);
         let poll = self
             .contents
             .next_poll(&shared.cache.lock(), &desired.namespace);
         let requeue = earliest([
             plan.wake_after,
+            debounce,
             retry,
             poll,
             self.creation_retry.time_left(monotonic()),
@@ -295,6 +304,7 @@ impl<O: Operator> Reconciler<O> {
                 .before_node
                 .as_ref()
                 .map(|_| self.checks.node_answers()),
+            installer_image: Some(&self.shared.options.installer_image),
             errors,
         };
         plan::plan(observed, &self.timers, now())

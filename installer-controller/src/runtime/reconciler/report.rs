@@ -42,6 +42,7 @@ impl<O: Operator> Reconciler<O> {
                 error.source
             );
         }
+        plan.status.controller_lease = Some(self.shared.lease.clone());
         (self.shared.hooks.conditions)(resource, &plan.health, &mut plan.status, now());
         // Writing even an unchanged status proves that the plan was made from the current one.
         let has_guarded_action = plan

@@ -1,17 +1,19 @@
-//! Creating a revision, and waiting before another try when that is refused.
+//! Creating and deleting revisions, and waiting before another try when a creation is refused.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use installer_api::client::Retry;
+use installer_api::client::{ApiError, Retry};
 use installer_api::manifest::InputKind;
 use installer_api::resource::Event;
 
 use super::{Reconciler, Rollout};
 use crate::election::monotonic;
-use crate::plan::{Action, DegradedCause, NewRevision, Next, Plan};
+use crate::plan::{Action, DegradedCause, NewRevision, Next, Plan, Revisions};
 use crate::runtime::Operator;
 use crate::runtime::cache::{Watch, version};
-use crate::runtime::revision_writer::RevisionWriter;
+use crate::runtime::revision_remover::RevisionRemover;
+use crate::runtime::revision_writer::{RevisionWriter, WriteError};
 
 /// The revision that is to be created, and how the last try at it went.
 pub struct CreationRetry {
@@ -107,8 +109,12 @@ impl<O: Operator> Reconciler<O> {
                     .node_statuses
                     .first()
                     .map_or("node", |entry| &entry.node_name);
-                if let Err(cause) = self.write_revision(rollout, revision, any_node).await {
-                    self.creation_retry.record_failure(Next::Refused(cause));
+                match self.write_revision(rollout, revision, any_node).await {
+                    Ok(()) => {}
+                    Err(WriteError::Outdated(key)) => self.contents.forget(&key),
+                    Err(WriteError::Refused(cause)) => {
+                        self.creation_retry.record_failure(Next::Refused(cause))
+                    }
                 }
                 return true;
             }
@@ -116,12 +122,52 @@ impl<O: Operator> Reconciler<O> {
         false
     }
 
+    pub(super) async fn delete_revisions(
+        &self,
+        rollout: &Rollout<O::Spec>,
+        actions: &[Action],
+        revisions: &Revisions,
+    ) -> Result<(), ApiError> {
+        let mut unwanted = BTreeSet::new();
+        for action in actions {
+            if let Action::DeleteRevision(revision) = action {
+                unwanted.insert(*revision);
+            }
+        }
+        if unwanted.is_empty() {
+            return Ok(());
+        }
+        let Rollout {
+            desired, layout, ..
+        } = rollout;
+        let remover = RevisionRemover {
+            api: &self.shared.api,
+            namespace: &desired.namespace,
+            layout,
+            uids: &revisions.uids,
+            unwanted: &unwanted,
+        };
+        remover.remove().await?;
+
+        // The replies have no resourceVersion to wait for, and the next plan must not ask again.
+        let mut store = self.shared.cache.lock();
+        for revision in unwanted {
+            store.set_input(
+                &desired.namespace,
+                InputKind::ConfigMap,
+                layout.names.revision_status(revision),
+                None,
+            );
+        }
+        Ok(())
+    }
+
     async fn write_revision(
         &mut self,
         rollout: &Rollout<O::Spec>,
         revision: &NewRevision,
         node: &str,
-    ) -> Result<(), DegradedCause> {
+    ) -> Result<(), WriteError> {
         let Rollout {
             desired, layout, ..
         } = rollout;

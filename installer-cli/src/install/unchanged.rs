@@ -1,0 +1,73 @@
+//! Whether the node already runs a revision's pod and files, under an earlier revision's number.
+
+use installer_api::manifest::Manifest;
+use installer_api::protocol::annotation;
+use installer_api::protocol::names::REVISION_LABEL;
+
+use super::bundle::Bundle;
+use super::commit::is_beside_inputs;
+use crate::Result;
+use crate::node::{PodPaths, RevisionDir};
+
+/// `live` is the manifest that the kubelet has now, as an installer wrote it.
+pub fn is_unchanged(paths: &PodPaths, bundle: &Bundle, live: &Manifest) -> Result<bool> {
+    // Another attempt at the same revision is meant to start the pod afresh.
+    let Some(live_dir) = paths.revision_dir_of(live).filter(|dir| *dir != bundle.dir) else {
+        return Ok(false);
+    };
+    if live.annotation(annotation::REDEPLOYED) != bundle.redeployed.as_deref()
+        || without_revision(live, &live_dir) != without_revision(&bundle.main, &bundle.dir)
+    {
+        return Ok(false);
+    }
+    bundle
+        .files
+        .is_at(&paths.resource_dir.join(&live_dir.name), is_beside_inputs)
+}
+
+/// The manifest's text, with nothing that tells which revision or install it is from.
+fn without_revision(pod: &Manifest, dir: &RevisionDir) -> String {
+    let mut pod = pod.clone();
+    pod.drop_annotations(annotation::is_added_by_installer);
+    // No annotations and an empty map of them must compare as equal.
+    pod.set_annotation(annotation::DIRECTORY, "");
+    pod.set_label(REVISION_LABEL, "");
+    let mut pod = pod.into_value();
+    pod.sort_all_objects();
+    pod.to_string().replace(&dir.name, "")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::test_node::{TestNode, pod};
+    use crate::node::tree::Tree;
+
+    #[test]
+    fn only_the_same_pod_with_the_same_files_and_no_forced_restart_is_unchanged() {
+        let node = TestNode::set();
+        node.install(1, pod("web"));
+        let is_unchanged_after = |change: &dyn Fn(&mut Bundle)| {
+            let mut bundle = Bundle {
+                dir: node.paths.new_revision_dir(2, "ffffffffffffffff"),
+                files: Tree::new(&node.paths.resource_dir),
+                main: pod("web"),
+                extra_pods: Vec::new(),
+                redeployed: None,
+            };
+            change(&mut bundle);
+            is_unchanged(&node.paths, &bundle, &node.live()).unwrap()
+        };
+        assert!(is_unchanged_after(&|_| {}));
+        assert!(!is_unchanged_after(&|bundle| bundle
+            .main
+            .set_label("tier", "a")));
+        assert!(!is_unchanged_after(
+            &|bundle| bundle.redeployed = Some("a".into())
+        ));
+        assert!(!is_unchanged_after(&|bundle| bundle
+            .files
+            .add_file("volumes/v/a".into(), b"", 0o644)
+            .unwrap()));
+    }
+}

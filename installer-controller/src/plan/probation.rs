@@ -1,0 +1,108 @@
+//! Watching the nodes that have finished with the latest revision, while it is on probation.
+
+use installer_api::Revision;
+use installer_api::resource::Reason;
+
+use super::context::Context;
+use super::node_view::NodeView;
+use super::phase::{Failure, NodePhase, NodeRollout};
+use super::record::{NodeRecord, PodOutcome};
+use super::timer::{Deadline, Timer};
+
+/// How the pod has failed on a node that has finished with `latest`, if it has.
+pub fn failure(
+    node: &NodeView,
+    record: &NodeRecord,
+    latest: Revision,
+    context: &Context,
+) -> Option<Failure> {
+    let mirror = node.mirror?;
+    if !context.trust.is_on_probation || !node.is_reachable() {
+        return None;
+    }
+
+    // The startup monitor goes on watching after the node is done, and keeps the install's ID when it falls back.
+    let is_last_install = mirror.install == context.install_id(latest, record.attempt_at(latest));
+    if is_last_install && node.has_fallen_back_from(latest) {
+        return Some(Failure::new(
+            Reason::OperandFailedFallback,
+            &mirror.fallback.as_ref()?.message,
+        ));
+    }
+
+    let deadline = deadline(node, record, context);
+    let problem = if node.is_crash_looping() && node.runs(latest, record, context) {
+        "the pod keeps exiting".into()
+    } else if let Some(deadline) = deadline
+        && deadline.has_passed()
+        && !node.is_ready()
+    {
+        format!("the pod did not stay Ready within {:?}", deadline.limit)
+    } else {
+        return None;
+    };
+    Some(Failure::new(
+        Reason::RollbackPending,
+        node.explain(&problem),
+    ))
+}
+
+/// The time that a finished node's pod has to pass its soak or, after that, to become Ready again.
+pub fn deadline(node: &NodeView, record: &NodeRecord, context: &Context) -> Option<Deadline> {
+    let latest = context.latest_number()?;
+    let is_watched = context.trust.is_on_probation
+        && record.current == Some(latest)
+        && record.target.is_none()
+        && node.is_reachable()
+        && node.runs(latest, record, context);
+    let has_soaked = context.trust.is_promoted
+        || node
+            .unbroken(context.soak, context)
+            .is_some_and(|soak| soak.has_passed());
+    if !is_watched || (has_soaked && node.is_ready()) {
+        return None;
+    }
+    let timer = Timer::Unproven {
+        pod_uid: node.mirror?.uid.clone(),
+        surroundings: node.history.surroundings,
+    };
+    Some(
+        context
+            .clock
+            .deadline(timer, context.policy.deadline + context.soak),
+    )
+}
+
+/// The node whose fallback takes the latest revision off the others.
+///
+/// They wait for it, because a node that cannot fall back shows that the others should not either:
+/// `onFailure` forbids it, or the revision may have migrated their data.
+pub fn first_fallback<'n>(
+    nodes: &'n [NodeRollout],
+    context: &Context,
+) -> Option<&'n NodeRollout<'n>> {
+    let latest = context.latest_number()?;
+    if !context.trust.is_on_probation || !context.policy.managed {
+        return None;
+    }
+    nodes.iter().find(|node| {
+        let is_standing = node
+            .record
+            .unresolved_failure(latest)
+            .is_some_and(|failed| !failed.is_retry_requested(context.policy));
+        node.is_selected
+            && is_standing
+            && node.record.pod_outcome(latest) == Some(PodOutcome::FellBack)
+            && node.view.has_fallen_back_from(latest)
+    })
+}
+
+/// Whether `node` has the latest revision, and has yet to be told to follow such a fallback.
+pub fn must_follow(node: &NodeRollout, latest: Revision, context: &Context) -> bool {
+    node.is_selected
+        && matches!(node.phase, NodePhase::Idle)
+        && node.record.current == Some(latest)
+        && node.view.runs(latest, &node.record, context)
+        // It has tried already, and could not.
+        && node.record.pod_outcome(latest) != Some(PodOutcome::Halted)
+}
