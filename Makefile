@@ -21,7 +21,7 @@ lint:
 	cargo check --workspace --locked
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --lib --no-deps --locked
 
-bench: ## PARTS names others than "node rollout"
+bench: ## PARTS names others than "node rollout releases inputs"
 	$(BENCH) $(PARTS)
 
 bench-scale:

@@ -57,6 +57,30 @@ impl<'a> Web<'a> {
         })
     }
 
+    /// The usual container, which also runs `script` beside its server and ends with it.
+    pub fn container_running(&self, script: &str) -> Value {
+        let mut container = self.container(0);
+        let script = format!(
+            "trap exit TERM; httpd -f -p {} -h /config & ({script}) & wait $!",
+            self.port
+        );
+        container["command"] = json!(["sh", "-c", script]);
+        container
+    }
+
+    /// The usual volume, and one for each of these ConfigMaps and Secrets.
+    pub fn volumes(&self, config_maps: &[&str], secrets: &[&str]) -> Value {
+        let mut volumes =
+            vec![json!({"name": "config", "configMap": {"name": self.config_name()}})];
+        for name in config_maps {
+            volumes.push(json!({"name": name, "configMap": {"name": name}}));
+        }
+        for name in secrets {
+            volumes.push(json!({"name": name, "secret": {"secretName": name}}));
+        }
+        volumes.into()
+    }
+
     /// Creates the page and the set, with `spec` merged over the usual one.
     pub fn create(&self, spec: Value) {
         self.publish("one");
@@ -72,9 +96,9 @@ impl<'a> Web<'a> {
             "spec": {
                 "nodeSelector": { "matchLabels": { "node-role.kubernetes.io/control-plane": "" } },
                 // The scenarios about these two set them back to their defaults.
-        "canary": { "soakSeconds": 0 },
-        "debounceSeconds": 0,
-        "template": { "spec": { "hostNetwork": true, "containers": [self.container(0)], "volumes": volumes } },
+                "canary": { "soakSeconds": 0 },
+                "debounceSeconds": 0,
+                "template": { "spec": { "hostNetwork": true, "containers": [self.container(0)], "volumes": volumes } },
             },
         });
         merge(&mut set["spec"], spec);

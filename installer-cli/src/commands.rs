@@ -1,7 +1,7 @@
 //! The command line of `installer-cli`.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use installer_api::client::logging::Logging;
@@ -10,7 +10,7 @@ use installer_api::protocol::{InstallArgs, Report, UninstallArgs};
 use installer_api::resource::Reason;
 
 use crate::node::disk::Context;
-use crate::{Installer, cert_syncer, inspect, monitor, prune, restore};
+use crate::{Installer, cert_syncer, inspect, monitor, prune, restore, termination_message};
 
 /// Installs, inspects and restores revisions of a static pod on this node
 #[derive(clap::Parser)]
@@ -26,7 +26,7 @@ pub struct Cli {
         global = true,
         hide = true,
         env = "TERMINATION_LOG",
-        default_value = "/dev/termination-log"
+        default_value = termination_message::DEFAULT_PATH
     )]
     termination_log: PathBuf,
 }
@@ -58,27 +58,11 @@ impl Cli {
     /// Runs the command until it ends or is told to stop.
     pub async fn run(self) -> ExitCode {
         self.logging.start();
-        // The kubelet makes this file. Outside a pod there is none, and none is made.
-        let write_termination_message = |report: &Report| {
-            let log = std::fs::OpenOptions::new()
-                .write(true)
-                .truncate(true)
-                .open(&self.termination_log);
-            log.and_then(|mut log| write!(log, "{report}")).ok();
-        };
-        let Err(report) = self
-            .command
-            .run_until_stopped(write_termination_message)
-            .await
-        else {
+        let Err(report) = self.command.run_until_stopped(&self.termination_log).await else {
             return ExitCode::SUCCESS;
         };
-        write_termination_message(&report);
+        termination_message::write(&self.termination_log, &report).ok();
         match report.reason {
-            Reason::Unchanged => {
-                tracing::info!("the node already runs this pod and these files");
-                return ExitCode::SUCCESS;
-            }
             Reason::InstallerFailed => eprintln!("error: {}", report.message),
             _ => eprintln!("error: {report}"),
         }
@@ -88,10 +72,7 @@ impl Cli {
 
 impl Command {
     /// No step that changes files awaits in the middle, so a signal cannot interrupt one.
-    async fn run_until_stopped(
-        self,
-        write_termination_message: impl Fn(&Report),
-    ) -> Result<(), Report> {
+    async fn run_until_stopped(self, termination_log: &Path) -> Result<(), Report> {
         let stopped =
             termination().map_err(|error| Report::from_error(Reason::InstallerFailed, error))?;
         let runs_for_ever = match &self {
@@ -104,19 +85,19 @@ impl Command {
             () = stopped => {
                 return if runs_for_ever { Ok(()) } else { Err(Report::installer_failed("stopped by a signal")) };
             }
-            output = self.run(write_termination_message) => output?,
+            output = self.run(termination_log) => output?,
         };
         // A closed pipe is no failure.
         std::io::stdout().write_all(output.as_bytes()).ok();
         Ok(())
     }
 
-    async fn run(self, write_termination_message: impl Fn(&Report)) -> Result<String, Report> {
+    async fn run(self, termination_log: &Path) -> Result<String, Report> {
         match self {
-            Self::Installer(args) => Installer::new(*args).run().await,
+            Self::Installer(args) => Installer::new(*args).report_to(termination_log).run().await,
             Self::Prune(args) => args.run().await,
             Self::CertSyncer(args) => args.run().await,
-            Self::StartupMonitor(args) => args.run(write_termination_message).await,
+            Self::StartupMonitor(args) => args.run(termination_log).await,
             Self::Inspect(args) => args.run(),
             Self::Restore(args) => args.run().await,
             Self::Uninstall(args) => prune::uninstall(&args).await,

@@ -3,6 +3,8 @@
 // Each module imports only from those listed before it.
 mod node;
 
+mod termination_message;
+
 mod fetch;
 
 mod inspect;

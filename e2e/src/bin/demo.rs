@@ -1,10 +1,13 @@
-//! `make demo`: a first rollout, a change, an installer that fails, and a fix that cuts its wait short.
+//! `make demo`: a first rollout, a change, a release that crashes late, and its revert.
 
 use clap::Parser;
 use e2e::cluster::Cluster;
 use e2e::scene::Scene;
 use e2e::web::Web;
 use serde_json::json;
+
+/// A third of the default, to keep the demo short.
+const SOAK_SECONDS: u32 = 10;
 
 #[derive(Parser)]
 struct Args {
@@ -20,40 +23,47 @@ fn main() {
     let scene = Scene::new(cluster, "demo");
     let _controller = scene.controller();
     let web = Web::new(&scene, "web");
-    let watch = |flags: &[&str]| {
+    let plugin = |args: &[&str]| {
         let mut command = cluster.command("kubectl");
         command
-            .args(["staticpod", "status", "web", "-n", "demo", "--watch"])
-            .args(flags);
-        command
+            .arg("staticpod")
+            .args(args)
+            .args(["web", "-n", "demo"]);
+        command.status().unwrap()
     };
     let show_rollout = || {
-        assert!(watch(&["--timeout=2m"]).status().unwrap().success());
+        assert!(plugin(&["status", "--watch", "--timeout=2m"]).success());
         println!("The nodes serve: {}", web.pages().join(", "));
     };
 
     println!("\n1. Apply a StaticPodSet: a web server with its page in a ConfigMap.");
-    web.create(json!({}));
+    web.create(json!({"canary": {"soakSeconds": SOAK_SECONDS}, "debounceSeconds": null}));
     show_rollout();
 
-    println!("\n2. Change the ConfigMap. The nodes restart one at a time.");
+    println!(
+        "\n2. Change the ConfigMap. One node runs it for {SOAK_SECONDS} s, and the others follow."
+    );
     web.publish("two");
     show_rollout();
 
-    println!("\n3. Make the installer fail. The node backs off, and keeps its old pod.");
-    web.patch(json!({ "unsupportedConfigOverrides": { "installerErrorInjection": { "failPropability": 1 } } }));
-    web.publish("three");
-    web.await_node(0, "the failure", |node| node.next_retry_time.is_some());
-    watch(&["--timeout=5s"])
-        .stderr(std::process::Stdio::null())
-        .status()
-        .unwrap();
-    println!("The nodes serve: {}", web.pages().join(", "));
+    if e2e::sandbox::has_real_nodes() {
+        println!("\n3. Release a pod that turns Ready, and then crashes. It costs one node.");
+        let crashing = web.container_running("sleep 6; echo Error: out of sockets; exit 1");
+        web.patch_pod(json!({ "containers": [crashing] }));
+        web.await_degraded("OperandFailedFallback", "exit code 1");
+        e2e::wait_until("the old pod", || web.status().available_nodes == Some(3));
+        assert!(plugin(&["status"]).success());
+        println!("The nodes serve: {}", web.pages().join(", "));
 
-    println!("\n4. Publish a fix. A new revision does not wait for the retry.");
-    web.patch(json!({ "unsupportedConfigOverrides": null }));
-    web.publish("fixed");
-    show_rollout();
+        println!("\n4. Revert it. Every node runs that pod already, so none is restarted.");
+        web.patch_pod(json!({ "containers": [web.container(0)] }));
+        show_rollout();
+    } else {
+        println!("\nSteps 3 and 4, a pod that crashes late, are skipped: they need real kubelets.");
+    }
+
+    println!("\n5. The history shows what became of each revision.");
+    assert!(plugin(&["history"]).success());
 
     if keep {
         println!("\nThe cluster stays until Ctrl-C. In another terminal:");

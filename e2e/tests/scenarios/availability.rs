@@ -389,8 +389,12 @@ fn the_monitor_survives_a_reboot(scene: &Scene) {
         json!({"template": {"spec": {"containers": [crashing]}}}),
     ));
     wait_until("the write", || live(&web, 2).revision() == Some(2));
-    kubelets.power_off("node-2");
     drop(controller);
+    wait_until("the installer to end", || {
+        scene.get(&format!("pods/{}-installer-2-node-2", web.name))["status"]["phase"]
+            == "Succeeded"
+    });
+    kubelets.power_off("node-2");
     scene.cluster.control_plane.stop("kube-apiserver");
     kubelets.power_on("node-2");
     wait_until("the fallback, with no API server", || {
@@ -406,7 +410,7 @@ fn the_monitor_survives_a_reboot(scene: &Scene) {
     });
     scene.cluster.start_api();
     let _controller = scene.controller();
-    web.await_degraded("OperandFailedFallback", "the probe of");
+    web.await_degraded("OperandFailedFallback", "the startup monitor gave up");
 }
 
 fn s08_s14_a_dead_node_blocks_is_skipped_and_comes_back_empty(scene: &Scene) {

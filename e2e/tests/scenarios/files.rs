@@ -116,6 +116,10 @@ fn history_is_pruned_in_the_api_and_on_disk(scene: &Scene) {
         web.publish(&revision.to_string());
         web.await_revision(revision);
     }
+    wait_until("all to go but the one that probation may need", || {
+        web.installers() == ["installer-3-node-2", "installer-4-node-2"]
+    });
+    web.patch(json!({"probationSeconds": 0}));
     wait_until("old revisions and their pods to go", || {
         scene
             .names(&format!(

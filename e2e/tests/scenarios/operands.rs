@@ -225,13 +225,16 @@ fn the_only_api_server_is_rolled_and_undoes_a_bad_flag_alone(scene: &Scene) {
     set_extra_flag(&server, "--request-timeout=50s");
     assert_eq!(server.await_revision(2).node_statuses[0].failed(), None);
 
-    server.patch(json!({"progressDeadlineSeconds": 30}));
+    server.patch(json!({"progressDeadlineSeconds": 3000}));
     set_extra_flag(&server, "--no-such-flag");
     let live = || Manifest::parse(&std::fs::read(server.manifest(0)).unwrap()).unwrap();
     wait_until("the outage", || scene.kube.try_get("/version").is_err());
     wait_until("the fallback", || live().revision() == Some(2));
     let degraded = server.await_degraded("OperandFailedFallback", "node-0: revision 3");
-    assert!(degraded.message.contains("the probe of"), "{degraded:?}");
+    assert!(
+        degraded.message.contains("the pod keeps exiting"),
+        "{degraded:?}"
+    );
     wait_until("the status to catch up", || {
         server.status().is_condition_true("Available")
     });
@@ -324,6 +327,8 @@ fn kubeadms_scheduler_is_adopted_changed_broken_and_undone(scene: &Scene) {
             .args(["apply", "-f", "-"])
             .run_with_input(set.as_bytes())
             .ok();
+        // The default for kubeadm's liveness probe would be 165 s.
+        scheduler.patch(json!({"canary": {"soakSeconds": 10}}));
         watch();
         let kept = scheduler.directory(0).join("replaced-manifests");
         assert_eq!(
@@ -352,7 +357,7 @@ fn kubeadms_scheduler_is_adopted_changed_broken_and_undone(scene: &Scene) {
                 .contains("revision 2")
         );
         scheduler.patch(json!({"maxUnavailable": 2}));
-        watch();
+        scheduler.await_revision(4);
     });
     for (index, node) in cluster.nodes.iter().enumerate() {
         assert_eq!(

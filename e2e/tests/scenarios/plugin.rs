@@ -84,10 +84,13 @@ fn an_admins_day(scene: &Scene) {
             .ok()
             .contains("--follow-inputs")
     );
+    let pinned = run("status", &["--watch", "--timeout=150s"]);
+    assert_eq!(pinned.status.code(), Some(3));
     assert!(
-        watch().contains("pinned to the content of 1") && web.page(0).as_deref() == Some("one")
+        pinned.stdout.contains("pinned to the content of 1")
+            && web.page(0).as_deref() == Some("one")
     );
-    run("undo", &[]).fails_with("pass --to-revision");
+    run("undo", &[]).fails_with("no revision before 1");
     plugin(scene, &["adopt", web.manifest(0).to_str().unwrap()]).fails_with("the set is pinned");
     run("resume", &["--follow-inputs"]).ok();
     watch();

@@ -23,23 +23,9 @@ crate::scenarios! {
     Kubelets a_set_that_is_created_again_falls_back_to_what_was_running,
 }
 
-/// The usual container, which also runs `script` beside its server and ends with it.
-fn running(web: &Web, script: &str) -> Value {
-    let mut container = web.container(0);
-    let script = format!(
-        "trap exit TERM; httpd -f -p {} -h /config & ({script}) & wait $!",
-        web.port
-    );
-    container["command"] = json!(["sh", "-c", script]);
-    container
-}
-
 /// A container that exits while the file `crash` is beside its page.
 fn crashable(web: &Web) -> Value {
-    running(
-        web,
-        "until [ -e /config/crash ]; do sleep 0.2; done; exit 1",
-    )
+    web.container_running("until [ -e /config/crash ]; do sleep 0.2; done; exit 1")
 }
 
 fn live(web: &Web, index: usize) -> Manifest {
@@ -76,7 +62,7 @@ fn a_pod_that_crashes_late_or_fails_only_liveness_reaches_one_node(scene: &Scene
         json!({"httpGet": {"path": "/absent", "port": web.port}, "periodSeconds": 4});
 
     for (revision, container, cause) in [
-        (2, running(&web, "sleep 20; exit 7"), "exit code 7"),
+        (2, web.container_running("sleep 20; exit 7"), "exit code 7"),
         (3, never_live, "keeps exiting"),
     ] {
         web.patch(json!({"canary": null, "template": {"spec": {"containers": [container]}}}));
@@ -241,18 +227,25 @@ fn a_bad_flag_is_named_and_a_revert_restarts_nothing(scene: &Scene) {
     );
 }
 
-fn too_large(web: &Web) -> Value {
+fn needs_app_armor(web: &Web) -> Value {
     let mut container = web.container(0);
-    container["resources"] = json!({"requests": {"memory": "1000Ti"}});
+    container["securityContext"] =
+        json!({"appArmorProfile": {"type": "Localhost", "localhostProfile": "absent"}});
     container
 }
 
 fn a_pod_that_the_kubelet_refuses_is_rolled_back(scene: &Scene) {
     let _controller = scene.controller();
     let web = Web::rolled_out(scene, json!({"progressDeadlineSeconds": 3000}));
-    web.patch_pod(json!({"containers": [too_large(&web)]}));
-    web.await_degraded("OperandFailedFallback", "the kubelet refused the pod");
-    wait_until("the old pod", || web.pages() == ["one"; 3]);
+    // This changes the pod's QoS class, so that the refusal shows only in an event.
+    let mut too_large = web.container(0);
+    too_large["resources"] = json!({"requests": {"memory": "1000Ti"}});
+    for (container, cause) in [(too_large, "memory"), (needs_app_armor(&web), "AppArmor")] {
+        web.patch_pod(json!({"containers": [container]}));
+        let degraded = web.await_degraded("OperandFailedFallback", cause);
+        assert!(degraded.message.contains("the kubelet refused the pod"));
+        wait_until("the old pod", || web.pages() == ["one"; 3]);
+    }
 }
 
 fn the_monitor_alone_undoes_a_late_crash_and_a_refusal(scene: &Scene) {
@@ -263,13 +256,13 @@ fn the_monitor_alone_undoes_a_late_crash_and_a_refusal(scene: &Scene) {
         scene,
         json!({"nodeSelector": on_node(2), "progressDeadlineSeconds": 3000, "template": {"spec": pod}}),
     );
-    let mut refused = web.container(0);
-    // The kubelet would evict other scenarios' pods to make room for a critical pod that is too large.
-    refused["securityContext"] =
-        json!({"appArmorProfile": {"type": "Localhost", "localhostProfile": "absent"}});
     for (revision, container, cause) in [
-        ("2", running(&web, "sleep 15; exit 1"), "keeps exiting"),
-        ("3", refused, "has not started the pod"),
+        (
+            "2",
+            web.container_running("sleep 15; exit 1"),
+            "keeps exiting",
+        ),
+        ("3", needs_app_armor(&web), "has not started the pod"),
     ] {
         let lock = web.hold_installers(2);
         web.patch_pod(json!({"containers": [container]}));

@@ -22,22 +22,6 @@ fn one_node() -> Value {
     json!({"matchLabels": {"kubernetes.io/hostname": "node-2"}})
 }
 
-/// The usual volume, and one for each of these ConfigMaps and Secrets.
-fn volumes(web: &Web, config_maps: &[&str], secrets: &[&str]) -> Value {
-    let mut volumes = vec![json!({"name": "config", "configMap": {"name": web.config_name()}})];
-    volumes.extend(
-        config_maps
-            .iter()
-            .map(|name| json!({"name": name, "configMap": {"name": name}})),
-    );
-    volumes.extend(
-        secrets
-            .iter()
-            .map(|name| json!({"name": name, "secret": {"secretName": name}})),
-    );
-    json!({"spec": {"volumes": volumes}})
-}
-
 fn plugin(web: &Web, args: &[&str]) -> e2e::process::Ran {
     web.scene
         .kubectl(&[&["staticpod", args[0], &web.name], &args[1..]].concat())
@@ -54,7 +38,7 @@ fn one_apply_is_one_revision_and_a_busy_input_is_named(scene: &Scene) {
     };
     apply("1");
     // Longer than the default, so that a busy machine cannot split the apply.
-    web.create(json!({"nodeSelector": one_node(), "debounceSeconds": 8, "template": volumes(&web, &names, &[])}));
+    web.create(json!({"nodeSelector": one_node(), "debounceSeconds": 8, "template": {"spec": {"volumes": web.volumes(&names, &[])}}}));
     web.await_revision(1);
     apply("2");
     web.await_revision(2);
@@ -83,7 +67,7 @@ fn an_unchanged_input_is_stored_once_and_outlives_its_revision(scene: &Scene) {
     let web = Web::new(scene, &scene.namespace);
     scene.config_map("constant", json!({"key": "value"}));
     scene.secret("key", &[("key", b"value")]);
-    let template = volumes(&web, &["constant"], &["key"]);
+    let template = json!({"spec": {"volumes": web.volumes(&["constant"], &["key"])}});
     web.create(
         json!({"nodeSelector": one_node(), "revisionHistoryLimit": 2, "template": template}),
     );

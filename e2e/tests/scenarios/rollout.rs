@@ -505,7 +505,7 @@ fn s32_only_whole_revisions_are_installed_and_old_numbers_are_adopted(scene: &Sc
     web.patch_pod(json!({"volumes": [{"name": "config", "configMap": {"name": web.config_name()}}, {"name": "key", "secret": {"secretName": "key"}}]}));
     wait_until("half a revision", || {
         !scene
-            .get(&format!("configmaps/{}-{}-3", web.name, web.config_name()))
+            .get(&format!("configmaps/{}-pod-3", web.name))
             .is_null()
     });
     drop(controller);

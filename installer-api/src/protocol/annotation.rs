@@ -42,6 +42,8 @@ pub const KUBEADM_PREFIX: &str = "kubeadm.kubernetes.io/";
 pub const MIRROR: &str = "kubernetes.io/config.mirror";
 /// On an outdated mirror pod: changed to make the kubelet sync the pod.
 pub const WAKE: &str = "staticpod.dev/wake";
+/// On an installer: why the kubelet refused the pod that it installed.
+pub const REFUSAL: &str = "staticpod.dev/refusal";
 
 /// Whether a label or annotation is one that an install or a fallback adds to a manifest.
 pub fn is_added_by_installer(key: &str) -> bool {

@@ -13,6 +13,10 @@ const MEMORY: Duration = Duration::from_secs(600);
 /// How long after a disturbance a pod may still exit because of it.
 const AFTERMATH: Duration = Duration::from_secs(30);
 
+/// The kubelet restarts a container at once, and then only after 10 s. So more new exits than this show that
+/// it has been out of touch.
+const MAX_AT_ONCE: u32 = 2;
+
 /// The exits of one pod. Times count from any fixed point.
 #[derive(Clone, Debug, Default)]
 pub struct Exits {
@@ -27,9 +31,11 @@ impl Exits {
     /// Takes in the number of times that the pod has exited so far.
     pub fn record(&mut self, total: u32, now: Duration) {
         self.times.retain(|time| now < *time + MEMORY);
+        let new = total.saturating_sub(self.total);
+        if new > MAX_AT_ONCE {
+            self.excuse(now);
+        }
         if now >= self.excused_until {
-            // Three are a loop, however far apart.
-            let new = total.saturating_sub(self.total).min(3);
             self.times.extend((0..new).map(|_| now));
         }
         self.total = self.total.max(total);
@@ -74,6 +80,15 @@ mod tests {
         assert_eq!(loop_from(None, &[5, 200]), None);
         assert_eq!(loop_from(None, &[5, 200, 400]), Some(20));
         assert_eq!(loop_from(None, &[5, 400, 800]), None);
+    }
+
+    #[test]
+    fn exits_that_the_kubelet_reports_late_do_not_count() {
+        for (total, is_loop) in [(2, true), (3, false)] {
+            let mut exits = Exits::default();
+            exits.record(total, Duration::from_secs(100));
+            assert_eq!(exits.crash_loop_from().is_some(), is_loop);
+        }
     }
 
     #[test]

@@ -7,7 +7,7 @@ mod takeover;
 mod unchanged;
 mod wanted;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use installer_api::client::{self, Api, object_reference};
 use installer_api::manifest::{Manifest, ManifestError};
@@ -25,7 +25,7 @@ use crate::fetch::{self, Fetched};
 use crate::node::certs::{self, CertChanges};
 use crate::node::{Lock, ManifestChange, ManifestDir, PodPaths, RevisionDir};
 use crate::restore::{self, FallbackCause};
-use crate::{Result, monitor, output, prune};
+use crate::{Result, monitor, output, prune, termination_message};
 
 type EditPod = Box<dyn Fn(&mut Value) -> Result<(), String> + Send + Sync>;
 
@@ -33,6 +33,7 @@ type EditPod = Box<dyn Fn(&mut Value) -> Result<(), String> + Send + Sync>;
 pub struct Installer {
     args: InstallArgs,
     edits: Vec<EditPod>,
+    termination_log: PathBuf,
 }
 
 impl Installer {
@@ -41,7 +42,13 @@ impl Installer {
         Self {
             args,
             edits: Vec::new(),
+            termination_log: termination_message::DEFAULT_PATH.into(),
         }
+    }
+
+    pub(crate) fn report_to(mut self, termination_log: &Path) -> Self {
+        self.termination_log = termination_log.into();
+        self
     }
 
     /// Adds a hook that edits the main pod before it is checked and written. An error stops the
@@ -56,8 +63,8 @@ impl Installer {
 
     /// Installs the revision. For a dry run, it returns what would change, a line each.
     ///
-    /// Write an error to the pod's termination message as it prints. One with [`Reason::Unchanged`] is no
-    /// failure: it tells the controller that the node already runs the revision.
+    /// If the node already runs the same pod and files, it changes nothing, and tells the controller so in
+    /// the container's termination message.
     ///
     /// Dropping the future is safe at any point. It writes files without yielding.
     pub async fn run(self) -> Result<String, Report> {
@@ -70,6 +77,7 @@ impl Installer {
             paths: PodPaths::new(args.layout(), &args.resource_dir, &args.pod_manifest_dir)?,
             args,
             edits: &self.edits,
+            termination_log: &self.termination_log,
             own_uid: None,
             events: Vec::new(),
         };
@@ -91,6 +99,7 @@ impl Installer {
 struct Run<'a> {
     args: &'a InstallArgs,
     edits: &'a [EditPod],
+    termination_log: &'a Path,
     api: Api,
     paths: PodPaths,
     /// The UID of the installer's own pod.
@@ -207,7 +216,10 @@ impl Run<'_> {
                 .is_none_or(|certs| certs.outdated.is_empty())
             && unchanged::is_unchanged(paths, &bundle, live)?
         {
-            return Err(Report::new(Reason::Unchanged, live.digest()));
+            let report = Report::new(Reason::Unchanged, live.digest());
+            termination_message::write(self.termination_log, &report)?;
+            tracing::info!("the node already runs this pod and these files");
+            return Ok(String::new());
         }
 
         // 3. Stage.

@@ -7,7 +7,7 @@ mod progress;
 mod record;
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use installer_api::Revision;
@@ -25,7 +25,7 @@ use self::record::Stage;
 use crate::node::pod_logs::{self, PodLogs};
 use crate::node::{PodPaths, disk, read_manifest};
 use crate::restore::{self, FallbackCause};
-use crate::{Result, output};
+use crate::{Result, output, termination_message};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
 /// How long every probe must pass without a break, for the pod to have started.
@@ -126,8 +126,8 @@ impl Args {
     }
 
     /// Leaving a failed pod in place is a result, and not a failure of the monitor. So that goes to
-    /// `write_termination_message`, and the monitor succeeds.
-    pub async fn run(self, write_termination_message: impl Fn(&Report)) -> Result<String> {
+    /// `termination_log`, and the monitor succeeds.
+    pub async fn run(self, termination_log: &Path) -> Result<String> {
         let paths = PodPaths::new(self.layout(), &self.resource_dir, &self.manifests_dir)?;
         // An install writes the monitor's manifest first, and holds the lock until the pod's is there too.
         let locks = paths.lock_with(self.installer_lock_file.as_deref()).await?;
@@ -142,7 +142,7 @@ impl Args {
         match self.act_on(outcome, &paths) {
             Err(report) if report.reason == Reason::Halted => {
                 tracing::warn!("{report}");
-                write_termination_message(&report);
+                termination_message::write(termination_log, &report).ok();
             }
             acted => acted?,
         }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use installer_api::Revision;
 use installer_api::protocol::{InstallId, InstallMode, Peers};
+use installer_api::{Revision, Time};
 
 use super::{NewRevision, Pod};
 
@@ -27,9 +27,23 @@ pub enum Action {
     DeleteRevision(Revision),
     /// Annotate the outdated mirror pod of this name, so that its kubelet starts the new pod now.
     Wake(String),
+    /// Look for an event that the kubelet has refused a new pod, and note it on the pod's installer.
+    FindRefusal {
+        /// The name that the new pod shares with the outdated mirror pod.
+        mirror: String,
+        /// The installer's name.
+        installer: String,
+        /// When the installer was created. An earlier event is about another pod.
+        since: Time,
+    },
 }
 
 impl Action {
+    /// Whether it only makes a rollout faster. Such an action may be lost, or be taken by a deposed leader.
+    pub fn is_optional(&self) -> bool {
+        matches!(self, Self::Wake(_) | Self::FindRefusal { .. })
+    }
+
     /// The action that deletes `pod`, unless it is already being deleted.
     pub(super) fn delete(pod: &Pod) -> Option<Self> {
         if pod.deleting {

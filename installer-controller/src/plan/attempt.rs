@@ -112,10 +112,9 @@ impl<'a> Attempt<'_, 'a> {
             None => policy.on_failure != OnFailure::Halt,
         };
         // A retry whose installer has failed is still owed.
-        let is_requested = self
-            .record
-            .failure_at(self.target)
-            .is_some_and(|failed| failed.is_retry_requested(policy) || failed.installer.is_some());
+        let is_requested = self.record.failure_at(self.target).is_some_and(|failed| {
+            self.context.is_retry_requested(failed.time) || failed.installer.is_some()
+        });
         was_refused || is_requested
     }
 
@@ -271,11 +270,12 @@ impl<'a> Attempt<'_, 'a> {
         let monitor_decides = is_monitored || ships_monitor;
         // library-go's monitor takes no lock of ours, so a rollback would race with it.
         let may_fail_early = !ships_monitor && !self.record.is_falling_back();
-        let seems_refused = may_fail_early
-            && new_pod.is_none()
-            && self.node.mirror.is_some_and(|old| old.is_refused);
+        let refusal = [installer, self.node.mirror]
+            .into_iter()
+            .find_map(|pod| pod?.refusal.as_deref())
+            .filter(|_| may_fail_early && new_pod.is_none());
         let mut limit = old_grace_period + self.context.policy.deadline;
-        if seems_refused {
+        if refusal.is_some() {
             limit = REFUSAL_DELAY;
         } else if monitor_decides {
             limit += MONITOR_MARGIN;
@@ -294,11 +294,15 @@ impl<'a> Attempt<'_, 'a> {
                 self.node.explain("the pod keeps exiting"),
             );
         }
-        let has_ended = new_pod.is_some_and(|pod| pod.phase == PodPhase::Failed);
-        if (may_fail_early && has_ended) || (seems_refused && deadline.has_passed()) {
+        if may_fail_early && new_pod.is_some_and(|pod| pod.phase == PodPhase::Failed) {
+            return self.pod_failed("the kubelet refused the pod".into(), new_pod, false);
+        }
+        if let Some(refusal) = refusal
+            && deadline.has_passed()
+        {
             return self.pod_failed(
-                "the kubelet refused the pod".into(),
-                self.node.mirror,
+                format!("the kubelet refused the pod: {refusal}"),
+                None,
                 false,
             );
         }
@@ -374,7 +378,8 @@ impl<'a> Attempt<'_, 'a> {
 /// The digest of the manifest that `installer` left in place, if it found nothing to change.
 fn kept_manifest(installer: &Pod) -> Option<String> {
     let report = Report::parse(&installer.termination.as_ref()?.message);
-    (report.reason == Reason::Unchanged).then_some(report.message)
+    (installer.phase == PodPhase::Succeeded && report.reason == Reason::Unchanged)
+        .then_some(report.message)
 }
 
 /// The phase of a node that needs an attempt at `revision`, with any backoff that it is in.

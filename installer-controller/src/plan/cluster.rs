@@ -112,8 +112,8 @@ pub struct Pod {
     pub is_critical: bool,
     /// Its phase.
     pub phase: PodPhase,
-    /// Whether the kubelet has refused to run it, or the static pod that was to replace it.
-    pub is_refused: bool,
+    /// Why the kubelet has refused to run it, or the static pod that it installed or that was to replace it.
+    pub refusal: Option<String>,
     /// The most times that any one of its containers has exited.
     pub exits: u32,
     /// Whether a container has exited, and has not been started again.

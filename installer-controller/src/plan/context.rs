@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use installer_api::Revision;
 use installer_api::protocol::{InstallId, Layout};
+use installer_api::{Revision, Time};
 
 use super::record::NodeRecord;
 use super::timer::Clock;
@@ -53,6 +53,12 @@ impl<'a> Context<'a> {
             self.observed.revisions.next,
             Next::Create(_) | Next::Debouncing | Next::Refused(_)
         )
+    }
+
+    /// Whether the admin has asked for a retry since a failure at `failed_at`.
+    pub fn is_retry_requested(&self, failed_at: Option<Time>) -> bool {
+        self.policy
+            .is_retry_requested(failed_at, self.clock.now.wall)
     }
 
     /// Whether a node that leaves has its pod removed.

@@ -15,6 +15,8 @@ pub struct PodHistory {
     pod: Option<(Option<InstallId>, Option<String>)>,
     /// A hash of the node's boot and of its other critical static pods, which this one may depend on.
     pub surroundings: u64,
+    /// When those last changed, or the node was not Ready.
+    disturbed_at: Option<Duration>,
     exits: Exits,
 }
 
@@ -33,12 +35,21 @@ impl PodHistory {
             if history.pod != pod {
                 history.pod = pod;
                 history.exits = Exits::default();
+                // A new pod has missed no gap in our watches, but its node may still be recovering.
+                if let Some(time) = history.disturbed_at {
+                    history.exits.excuse(time);
+                }
             }
         }
 
         let surroundings = surroundings(node, mirror, all_pods);
-        if earlier.is_none() || !node.ready || history.surroundings != surroundings {
-            history.surroundings = surroundings;
+        let is_disturbed =
+            !node.ready || earlier.is_some_and(|earlier| earlier.surroundings != surroundings);
+        history.surroundings = surroundings;
+        if is_disturbed {
+            history.disturbed_at = Some(now);
+        }
+        if is_disturbed || earlier.is_none() {
             history.exits.excuse(now);
         }
         history

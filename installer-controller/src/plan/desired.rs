@@ -161,8 +161,10 @@ impl Default for Policy {
 
 impl Policy {
     /// Whether the admin has asked for a retry since a failure at `failed_at`.
-    pub(crate) fn is_retry_requested(&self, failed_at: Option<Time>) -> bool {
+    pub(crate) fn is_retry_requested(&self, failed_at: Option<Time>, now: Time) -> bool {
         match (failed_at, self.retry_through) {
+            // After the clock has been set back, new failures would all seem to come before the request.
+            (Some(failed_at), Some(through)) if failed_at <= now && now < through => false,
             (Some(failed_at), Some(through)) => failed_at <= through,
             _ => false,
         }

@@ -29,9 +29,9 @@ const INSTALL_GATES: &[Gate] = &[
     rollout_is_not_paused,
     latest_revision_is_wanted,
     revision_has_not_failed,
-    canary_has_passed,
     budget_has_room,
     slot_is_free,
+    canary_has_passed,
     node_has_an_entry,
     other_nodes_are_confirmed,
     loss_is_recorded,
@@ -125,11 +125,12 @@ pub enum Slot {
 impl Blocker {
     pub fn slot(&self, node: &NodeRollout) -> Slot {
         match self {
-            Self::NodeUnreachable | Self::Paused | Self::RevisionOutdated | Self::NoEntry => {
-                Slot::Unchanged
-            }
-            Self::NotSelected
+            Self::NodeUnreachable
+            | Self::Paused
+            | Self::RevisionOutdated
             | Self::Canary { .. }
+            | Self::NoEntry => Slot::Unchanged,
+            Self::NotSelected
             | Self::RevisionFailed { .. }
             | Self::BudgetExhausted { .. }
             | Self::NoSlot => Slot::Release,
@@ -353,7 +354,7 @@ fn revision_has_not_failed(Candidate { node, gates, .. }: &Candidate) -> Result<
     if let Some(failed) = node.record.unresolved_failure(failure.revision)
         && failed.pod.is_some()
         && (failure.is_on_one_node
-            || failed.is_retry_requested(gates.context.policy)
+            || gates.context.is_retry_requested(failed.time)
             || !node.view.is_ready())
     {
         return Ok(());
@@ -364,28 +365,6 @@ fn revision_has_not_failed(Candidate { node, gates, .. }: &Candidate) -> Result<
         return Err(Blocker::RevisionFailed {
             revision: failure.revision,
             node: failure.node.clone(),
-        });
-    }
-    Ok(())
-}
-
-/// One working pod at most is replaced by a revision that has not passed its soak.
-fn canary_has_passed(
-    Candidate {
-        node,
-        canary,
-        gates,
-        ..
-    }: &Candidate,
-) -> Result<(), Blocker> {
-    if let Some(canary) = canary
-        && *canary != node.name()
-        && !gates.canary.has_passed
-        && node.view.is_ready()
-    {
-        return Err(Blocker::Canary {
-            node: (*canary).into(),
-            soak: gates.context.soak,
         });
     }
     Ok(())
@@ -421,6 +400,28 @@ fn slot_is_free(
     let is_urgent = matches!(disruption, Disruption::ProbationRollback) && !node.view.is_ready();
     if !budget.has_slot_for(node, is_urgent || gates.is_first_install(node)) {
         return Err(Blocker::NoSlot);
+    }
+    Ok(())
+}
+
+/// One working pod at most is replaced by a revision that has not passed its soak.
+fn canary_has_passed(
+    Candidate {
+        node,
+        canary,
+        gates,
+        ..
+    }: &Candidate,
+) -> Result<(), Blocker> {
+    if let Some(canary) = canary
+        && *canary != node.name()
+        && !gates.canary.has_passed
+        && node.view.is_ready()
+    {
+        return Err(Blocker::Canary {
+            node: (*canary).into(),
+            soak: gates.context.soak,
+        });
     }
     Ok(())
 }

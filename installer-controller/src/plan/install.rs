@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use installer_api::Revision;
 use installer_api::protocol::{InstallMode, Peers};
-use installer_api::resource::{Reason, RevisionPhase};
+use installer_api::resource::RevisionPhase;
 use serde_json::Value;
 
 use super::context::Context;
@@ -58,13 +58,7 @@ pub fn describe(node: &NodeRollout, selected: &[NodeRollout], gates: &Gates) -> 
     }
     install.pull = images_to_pull(&node.view, context.latest?);
     install.monitor = context.installs_monitor();
-    // An installer that is embedded in another binary may have failed only to report that it kept the pod.
-    let has_installer_failed = node
-        .record
-        .failure_at(revision)
-        .is_some_and(|failed| failed.reason() == Reason::InstallerFailed);
-    install.may_keep_pod =
-        context.layout.rules.keeps_unchanged_pods && node.view.is_ready() && !has_installer_failed;
+    install.may_keep_pod = context.layout.rules.keeps_unchanged_pods && node.view.is_ready();
     Some(install)
 }
 

@@ -31,6 +31,7 @@ mod planner;
 mod probation;
 mod prune;
 mod record;
+mod refusal;
 mod revision_failure;
 mod revision_statuses;
 mod revisions;

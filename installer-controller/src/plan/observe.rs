@@ -115,11 +115,11 @@ fn without_target<'a>(node: &NodeView, record: &NodeRecord, context: &Context) -
     let Some(latest) = context.latest_number() else {
         return NodePhase::Idle.into();
     };
-    if record.current < Some(latest) {
-        return pending(Disruption::Install, latest, record, context).into();
-    }
     if record.awaits_rollback_of(latest) {
         return pending(Disruption::ProbationRollback, latest, record, context).into();
+    }
+    if record.current < Some(latest) {
+        return pending(Disruption::Install, latest, record, context).into();
     }
     if let Some(failure) = probation::failure(node, record, latest, context) {
         return Transition::Failed(latest, failure).into();

@@ -22,7 +22,7 @@ use super::timer::{Deadline, Schedule, Timer};
 use super::transition::{Observation, Transition};
 use super::{
     Action, Next, NodeCheck, Now, Observed, Plan, Pod, PodPhase, Timers, Waiting, install,
-    probation, prune, status, wake,
+    probation, prune, refusal, status, wake,
 };
 
 /// Added to the grace period: the time for a manifest that has been written to show in its mirror pod.
@@ -131,18 +131,18 @@ impl<'c, 'a> Planner<'c, 'a> {
 
     /// Once one node has fallen back from a revision on probation, so must every other node that has it.
     fn follow_fallback(&mut self, nodes: &mut [NodeRollout<'a>]) {
-        let (Some(first), Some(latest)) = (
-            probation::first_fallback(nodes, self.context),
+        let (Some(fallbacks), Some(latest)) = (
+            probation::fallbacks(nodes, self.context),
             self.context.latest_number(),
         ) else {
             return;
         };
         let failure = Failure::new(
             Reason::RollbackPending,
-            format!("it failed on {}", first.name()),
+            format!("it failed on {}", fallbacks.first_node),
         );
         for node in nodes {
-            if probation::must_follow(node, latest, self.context) {
+            if probation::must_follow(node, latest, &fallbacks, self.context) {
                 self.record_failure(latest, failure.clone(), node.view.name, &mut node.record);
                 node.phase = self.update_record(&node.view, &mut node.record, observe);
             }
@@ -385,9 +385,13 @@ impl<'c, 'a> Planner<'c, 'a> {
             ) if deadline.has_passed() => {
                 self.actions.extend(Action::delete(uninstaller));
             }
-            _ => self
-                .actions
-                .extend(wake::schedule_wakes(node, self.context, &mut self.schedule)),
+            _ => {
+                let schedule = &mut self.schedule;
+                self.actions
+                    .extend(wake::schedule_wakes(node, self.context, schedule));
+                self.actions
+                    .extend(refusal::schedule_search(node, self.context, schedule));
+            }
         }
     }
 

@@ -1,11 +1,11 @@
 //! Watching the nodes that have finished with the latest revision, while it is on probation.
 
-use installer_api::Revision;
 use installer_api::resource::Reason;
+use installer_api::{Revision, Time};
 
 use super::context::Context;
 use super::node_view::NodeView;
-use super::phase::{Failure, NodePhase, NodeRollout};
+use super::phase::{Disruption, Failure, NodePhase, NodeRollout};
 use super::record::{NodeRecord, PodOutcome};
 use super::timer::{Deadline, Timer};
 
@@ -73,36 +73,67 @@ pub fn deadline(node: &NodeView, record: &NodeRecord, context: &Context) -> Opti
     )
 }
 
-/// The node whose fallback takes the latest revision off the others.
+/// The fallbacks that take the latest revision off the other nodes.
 ///
-/// They wait for it, because a node that cannot fall back shows that the others should not either:
+/// Those wait for one, because a node that cannot fall back shows that the others should not either:
 /// `onFailure` forbids it, or the revision may have migrated their data.
-pub fn first_fallback<'n>(
-    nodes: &'n [NodeRollout],
-    context: &Context,
-) -> Option<&'n NodeRollout<'n>> {
+pub struct Fallbacks<'a> {
+    pub first_node: &'a str,
+    /// When the newest of the restored pods appeared.
+    newest: Option<Time>,
+}
+
+pub fn fallbacks<'a>(nodes: &[NodeRollout<'a>], context: &Context) -> Option<Fallbacks<'a>> {
     let latest = context.latest_number()?;
     if !context.trust.is_on_probation || !context.policy.managed {
         return None;
     }
-    nodes.iter().find(|node| {
+    let fallen_back = nodes.iter().filter(|node| {
         let is_standing = node
             .record
             .unresolved_failure(latest)
-            .is_some_and(|failed| !failed.is_retry_requested(context.policy));
+            .is_some_and(|failed| !context.is_retry_requested(failed.time));
         node.is_selected
             && is_standing
             && node.record.pod_outcome(latest) == Some(PodOutcome::FellBack)
             && node.view.has_fallen_back_from(latest)
+    });
+    Some(Fallbacks {
+        newest: fallen_back
+            .clone()
+            .filter_map(|node| node.view.mirror?.created)
+            .max(),
+        first_node: fallen_back.clone().next()?.view.name,
     })
 }
 
 /// Whether `node` has the latest revision, and has yet to be told to follow such a fallback.
-pub fn must_follow(node: &NodeRollout, latest: Revision, context: &Context) -> bool {
+pub fn must_follow(
+    node: &NodeRollout,
+    latest: Revision,
+    fallbacks: &Fallbacks,
+    context: &Context,
+) -> bool {
+    // An installer may have written the revision just before it was withdrawn, or killed.
+    let is_at_rest = matches!(
+        node.phase,
+        NodePhase::Idle
+            | NodePhase::Pending {
+                disruption: Disruption::Install,
+                ..
+            }
+    );
+    let has_had_its_turn = match node.record.pod_outcome(latest) {
+        // It has tried, and could not.
+        Some(PodOutcome::Halted) => true,
+        // Its older pod was broken too, so it has been given the revision again since.
+        Some(PodOutcome::FellBack) => {
+            node.view.mirror.and_then(|mirror| mirror.created) > fallbacks.newest
+        }
+        _ => false,
+    };
     node.is_selected
-        && matches!(node.phase, NodePhase::Idle)
-        && node.record.current == Some(latest)
+        && is_at_rest
+        && !has_had_its_turn
         && node.view.runs(latest, &node.record, context)
-        // It has tried already, and could not.
-        && node.record.pod_outcome(latest) != Some(PodOutcome::Halted)
 }

@@ -74,12 +74,13 @@ impl NodeRecord {
         (failed.reason().awaits_rollback() || !has_succeeded).then_some(failed)
     }
 
-    /// Whether the node has finished with `revision`, and has since been told to fall back from it.
+    /// Whether the node has been told to fall back from `revision` although its pod may be healthy.
     pub fn awaits_rollback_of(&self, revision: Revision) -> bool {
-        self.current >= Some(revision)
-            && self
-                .failure_at(revision)
-                .is_some_and(|failed| failed.reason().awaits_rollback())
+        match self.failure_at(revision).map(FailedRevision::reason) {
+            Some(Reason::RollbackPending) => true,
+            Some(Reason::FallbackFailed) => self.current >= Some(revision),
+            _ => false,
+        }
     }
 
     /// How the pod of `revision` last failed here, whether or not it has succeeded since.
@@ -231,11 +232,6 @@ impl FailedRevision {
         messages
     }
 
-    /// Whether the admin has asked for a retry since this failure.
-    pub fn is_retry_requested(&self, policy: &Policy) -> bool {
-        policy.is_retry_requested(self.time)
-    }
-
     /// When the next attempt may start. `None` is now.
     pub fn retry_time(&self, policy: &Policy, now: Time) -> Option<Time> {
         let (backoff, count) = match self.reason() {
@@ -246,7 +242,7 @@ impl FailedRevision {
             Reason::OperandFailedFallback => (&backoff_core::Policy::FALLBACK, self.fallbacks),
             _ => (&policy.backoff, self.failures),
         };
-        if self.is_retry_requested(policy) {
+        if policy.is_retry_requested(self.time, now) {
             return None;
         }
         let failures = Failures {

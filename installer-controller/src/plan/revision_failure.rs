@@ -57,7 +57,7 @@ impl RevisionFailure {
         let has_since_succeeded = selected().any(|other| {
             other.name() == node && !other.holds_slot() && other.record.current == Some(revision)
         });
-        if has_since_succeeded || context.policy.is_retry_requested(Some(stored.since)) {
+        if has_since_succeeded || context.is_retry_requested(Some(stored.since)) {
             return None;
         }
         Some(Self {

@@ -70,6 +70,8 @@ pub(super) enum Timer {
     },
     /// A mirror pod was annotated. At the deadline it is annotated again.
     WakeInterval { mirror_uid: String },
+    /// An installer's manifest has not shown yet. At the deadline, the events are searched for its refusal.
+    RefusalSearch { pod_uid: String },
 }
 
 /// A watch that has missed events, and has listed its objects again.

@@ -15,6 +15,7 @@ mod probes;
 mod process;
 mod rbac;
 mod reconciler;
+mod refusal;
 mod revision_remover;
 mod revision_writer;
 mod slim;

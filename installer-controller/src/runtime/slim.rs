@@ -218,6 +218,11 @@ pub fn pod(
             message: status.message.clone(),
         });
     }
+    let refusal = if is_refused {
+        Some(status.message.clone())
+    } else {
+        annotations.remove(annotation::REFUSAL)
+    };
     // Only a Ready pod proves that the node has its images.
     let mut images = Images::default();
     if is_mirror && ready_since.is_some() {
@@ -275,7 +280,7 @@ pub fn pod(
             "system-node-critical" | "system-cluster-critical"
         ),
         phase: status.phase,
-        is_refused,
+        refusal,
         exits,
         is_crashed,
         ready_since,

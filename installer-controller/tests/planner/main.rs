@@ -4,6 +4,7 @@
 mod cluster;
 mod failures;
 mod gates;
+mod releases;
 mod revisions;
 mod rollout;
 mod timers;

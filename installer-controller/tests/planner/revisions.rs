@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use installer_api::Revision;
 use installer_api::manifest::Content;
 use installer_api::protocol::{Lookup, RevisionMarker, annotation};
-use installer_controller::plan::{Certs, DegradedCause, Next, Revisions, assess};
+use installer_controller::plan::{Certs, Debounce, DegradedCause, Next, Revisions, assess};
 use installer_controller::{Desired, Input, Source, Status};
 use serde_json::{Value, json};
 
@@ -92,6 +93,15 @@ impl Store {
         self.markers.insert(revision.number, marker);
         assert!(matches!(self.assess().next, Next::None));
         (revision.number, revision.reason)
+    }
+
+    /// Sets the input `config`, and returns the seconds for which `debounce` holds its revision back.
+    fn change(&mut self, text: &str, debounce: &mut Debounce, now: u64) -> (Next, Option<u64>) {
+        self.objects.insert("config".into(), object("a", text));
+        let mut next = self.assess().next;
+        let now = Duration::from_secs(now);
+        let wait = debounce.hold_back(&mut next, &self.desired.policy, &self.status, now);
+        (next, wait.map(|wait| wait.as_secs()))
     }
 
     #[track_caller]
@@ -257,4 +267,70 @@ fn library_gos_pod_comes_from_its_configmap_and_must_have_the_expected_name() {
         "required configmap/config has been created,required configmap/web-pod has been created"
     );
     assert!(store.objects.contains_key("web-pod-1"));
+}
+
+#[test]
+fn an_unchanged_input_is_not_stored_again() {
+    let mut store = Store::new();
+    for image in ["web:2", "web:3"] {
+        store.desired.source = template(image);
+        store.create();
+    }
+    let copies = store
+        .objects
+        .keys()
+        .filter(|name| name.starts_with("web-config"));
+    assert_eq!(Vec::from_iter(copies), ["web-config-1"]);
+}
+
+#[test]
+fn a_revision_waits_for_quiet_unless_it_goes_back_to_the_stable_one() {
+    let (mut store, debounce) = (Store::new(), &mut Debounce::default());
+    store.desired.policy.debounce = Duration::from_secs(3);
+    assert!(matches!(
+        store.change("2", debounce, 100),
+        (Next::Debouncing, Some(3))
+    ));
+    assert!(matches!(
+        store.change("3", debounce, 102),
+        (Next::Debouncing, Some(3))
+    ));
+    assert!(matches!(
+        store.change("3", debounce, 105),
+        (Next::Create(_), None)
+    ));
+    store.create();
+
+    store.status.stable_revision = Some(1);
+    assert!(matches!(
+        store.change("1", debounce, 106),
+        (Next::Create(_), None)
+    ));
+}
+
+#[test]
+fn an_input_that_never_rests_gets_a_revision_every_five_minutes() {
+    let (mut store, debounce) = (Store::new(), &mut Debounce::default());
+    let mut created_at = Vec::new();
+    for now in 100..800 {
+        if let (Next::Create(_), _) = store.change(&now.to_string(), debounce, now) {
+            store.create();
+            created_at.push(now);
+        }
+    }
+    assert_eq!(created_at, [104, 404, 704]);
+
+    // Neither its own rest nor an admin's change of something else has to wait that long.
+    let (next, wait) = store.change("799", debounce, 799);
+    assert!(matches!(next, Next::RateLimited(busy) if busy == [Input::config_map("config")]));
+    assert_eq!(wait, Some(15));
+    store.desired.source = template("web:2");
+    assert!(matches!(
+        store.change("800", debounce, 800),
+        (Next::Debouncing, Some(1))
+    ));
+    assert!(matches!(
+        store.change("801", debounce, 801),
+        (Next::Create(_), None)
+    ));
 }

@@ -338,8 +338,7 @@ impl Controller {
         self.wake_at = plan
             .wake_after
             .map(|delay| world.now + delay.as_secs_f64().ceil() as Second);
-        plan.actions
-            .retain(|action| !matches!(action, Action::Wake(_)));
+        plan.actions.retain(|action| !action.is_optional());
         for action in &plan.actions {
             if let Action::CreateRevision(revision) = action {
                 // The runtime plans again at once, but here the next plan is at least a second away.

@@ -464,7 +464,7 @@ impl World {
     }
 
     /// Every selected node runs the spec, the status says so, and a new controller finds nothing to write.
-    pub fn check_at_rest(&mut self) {
+    pub fn check_at_rest(&mut self, clock_skew: i64) {
         let status = self.api.status().clone();
         let wanted = self.wanted_release();
         let is_done = self.machines.iter().all(|(name, machine)| {
@@ -487,6 +487,7 @@ impl World {
         });
         let writes = self.writes;
         let mut successor = Controller::default();
+        successor.clock_skew = clock_skew;
         successor.run(self);
         // A new controller waits out `minReadySeconds` again, which changes no status.
         self.check(self.writes == writes, Guarantee::Convergence, || {

@@ -79,7 +79,7 @@ fn run(history: &History, disabled: Option<Safeguard>, is_traced: bool) -> World
         } else if needs_retry(&world) {
             world.apply(Fault::Retry, &mut controllers);
         } else {
-            world.check_at_rest();
+            world.check_at_rest(controllers[0].clock_skew);
             break;
         }
         let is_within_limits = world.now < TIME_TO_CONVERGE && world.writes < MAX_WRITES;
@@ -103,7 +103,7 @@ fn needs_retry(world: &World) -> bool {
     let last_failure = failed_nodes.filter_map(|node| node.last_failed_time).max();
     status.is_condition_true("Degraded")
         && last_failure.max(status.revision_failure(latest).map(|failure| failure.since))
-            > world.api.spec().retry_through
+            != world.api.spec().retry_through
 }
 
 fn broken_guarantee(history: &History, disabled: Option<Safeguard>) -> Option<Guarantee> {

@@ -161,3 +161,63 @@ fn a_failed_revision_does_not_spread_when_its_node_is_deleted() {
         &[(10, Publish(NeverReady)), (80, Delete("a"))],
     );
 }
+
+#[test]
+fn a_node_whose_withdrawn_installer_had_written_is_rolled_back_too() {
+    replay(
+        Setup {
+            budget: Budget::Percent(50),
+            ..Setup::set(4)
+        },
+        &[
+            (16, PodTimes("c", 4, 1)),
+            (27, SecondLeader),
+            (79, Lag(1, [0, 5, 8, 0])),
+            (101, Publish(CrashesAfter(8))),
+        ],
+    );
+}
+
+#[test]
+fn an_old_retry_request_skips_no_backoff_after_the_clock_is_set_back() {
+    replay(
+        Setup::set(3),
+        &[
+            (21, Publish(NeverReady)),
+            (70, Retry),
+            (79, ClockJump(-2267)),
+            (114, Publish(CrashesAfter(0))),
+        ],
+    );
+}
+
+#[test]
+fn a_pod_that_is_installed_just_after_a_reboot_may_exit_too() {
+    replay(
+        Setup {
+            debounce: 2,
+            ..Setup::set(1)
+        },
+        &[
+            (50, Publish(Good)),
+            (52, PowerCut("a", 10)),
+            (72, Lag(0, [0, 9, 8, 0])),
+        ],
+    );
+}
+
+#[test]
+fn a_node_whose_older_pod_is_broken_too_does_not_follow_the_same_fallback_twice() {
+    replay(
+        Setup {
+            min_ready: 4,
+            debounce: 2,
+            ..Setup::set(3)
+        },
+        &[
+            (15, Publish(CrashesAfter(30))),
+            (31, Publish(Good)),
+            (126, Sick("b", 49)),
+        ],
+    );
+}

@@ -2,8 +2,10 @@
 
 mod figures;
 mod floor;
+mod inputs;
 mod node;
 mod phases;
+mod releases;
 mod rollout;
 mod scale;
 mod subject;
@@ -21,6 +23,10 @@ enum Part {
     Node,
     /// Rollouts over three nodes
     Rollout,
+    /// The canary, the debounce and rollbacks; it needs real kubelets
+    Releases,
+    /// Large inputs and a busy one; it needs real kubelets
+    Inputs,
     /// 500 revisions on a simulated node
     History,
     /// Many simulated nodes, sets and objects
@@ -32,7 +38,7 @@ enum Part {
 #[derive(Parser)]
 #[command(name = "bench")]
 struct Args {
-    #[arg(value_enum, default_values = ["node", "rollout"])]
+    #[arg(value_enum, default_values = ["node", "rollout", "releases", "inputs"])]
     parts: Vec<Part>,
     /// A binary built on library-go, to be measured in the same run
     #[arg(long, value_name = "FILE")]
@@ -52,8 +58,10 @@ impl Args {
         let is_usable = |binary: &PathBuf| {
             binary.is_absolute() && binary.is_file() && binary.ends_with("library-go")
         };
-        let needs_kubelets =
-            has(Part::Unwoken) || (has(Part::Rollout) && self.library_go.is_some());
+        let needs_kubelets = [Part::Releases, Part::Inputs, Part::Unwoken]
+            .into_iter()
+            .any(has)
+            || (has(Part::Rollout) && self.library_go.is_some());
         if !self.library_go.as_ref().is_none_or(is_usable) {
             Some("--library-go must be the full path of a file that exists and is named library-go")
         } else if has(Part::Scale) && has(Part::Rollout) {
@@ -62,7 +70,7 @@ impl Args {
             Some("scale and history need E2E_NODES=simulated")
         } else if !is_real && needs_kubelets {
             Some(
-                "unwoken and library-go's rollouts need real kubelets; run as root, without E2E_NODES=simulated",
+                "releases, inputs, unwoken and library-go's rollouts need real kubelets; run as root without E2E_NODES=simulated, or name other parts",
             )
         } else {
             None
@@ -103,6 +111,8 @@ fn main() {
         match part {
             Part::Node => node::run(cluster, library_go),
             Part::Rollout => rollout::run(cluster, library_go, rounds),
+            Part::Releases => releases::run(cluster, rounds),
+            Part::Inputs => inputs::run(cluster),
             Part::History => upkeep::history(cluster),
             Part::Scale => scale::run(cluster, library_go, rounds),
             Part::Unwoken => unwoken::run(cluster),

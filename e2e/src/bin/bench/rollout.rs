@@ -42,7 +42,7 @@ struct Trial {
 
 /// The kubelet stops a pod up to 1.5 s late if that started in the last 3 s. It also works in ticks of one
 /// and two seconds, so the rounds are spread over those.
-fn settle(revision: i32) {
+pub fn settle(revision: i32) {
     std::thread::sleep(Duration::from_millis(
         1000 + u64::from(revision.unsigned_abs()) * 770 % 2000,
     ));

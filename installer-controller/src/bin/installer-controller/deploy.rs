@@ -288,7 +288,7 @@ fn rules() -> Vec<PolicyRule> {
             &["pods"],
             &["list", "watch", "create", "patch", "delete"],
         ),
-        rule("", &["events"], &["create"]),
+        rule("", &["events"], &["list", "create"]),
         rule("", &["serviceaccounts"], &["create", "patch"]),
         rule(RBAC, &["roles", "rolebindings"], &["create", "patch"]),
         rule(

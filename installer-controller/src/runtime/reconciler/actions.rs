@@ -20,9 +20,10 @@ use crate::runtime::Operator;
 use crate::runtime::cache::{Watch, version};
 use crate::runtime::node_pods::NodePods;
 use crate::runtime::rbac::InstallerAccess;
+use crate::runtime::refusal;
 
-/// Another annotation follows within this time, so a slow one is not worth waiting for.
-const WAKE_TIMEOUT: Duration = Duration::from_secs(2);
+/// An optional action is soon repeated, so a slow one is not worth waiting for.
+const OPTIONAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 enum ActionError {
@@ -110,6 +111,9 @@ impl<O: Operator> Reconciler<O> {
                     self.wake_error = Some(error);
                 }
                 (Action::Wake(_), _) => self.wake_error = None,
+                (Action::FindRefusal { .. }, Err(error)) => {
+                    tracing::warn!("a refused pod may be noticed only at its deadline: {error}");
+                }
                 (_, Ok(Some(pod))) => self.unseen_writes.push((
                     Watch::Pods(rollout.desired.namespace.clone()),
                     version(&pod),
@@ -158,10 +162,23 @@ impl<O: Operator> Reconciler<O> {
                 let pods = self
                     .shared
                     .api
-                    .with_strict_timeout(WAKE_TIMEOUT)
+                    .with_strict_timeout(OPTIONAL_TIMEOUT)
                     .namespaced::<Pod>(namespace);
                 let patch = json!({ "metadata": { "annotations": { annotation::WAKE: chrono::Utc::now() } } });
                 Ok(Some(pods.merge(mirror, &patch).await?))
+            }
+            Action::FindRefusal {
+                mirror,
+                installer,
+                since,
+            } => {
+                let api = self.shared.api.with_strict_timeout(OPTIONAL_TIMEOUT);
+                let Some(refusal) = refusal::find(&api, namespace, mirror, *since).await? else {
+                    return Ok(None);
+                };
+                let patch =
+                    json!({ "metadata": { "annotations": { annotation::REFUSAL: refusal } } });
+                Ok(Some(pods.merge(installer, &patch).await?))
             }
             Action::CreateRevision(_) | Action::DeleteRevision(_) => Ok(None),
         }

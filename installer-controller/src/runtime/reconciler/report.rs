@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::{Reconciler, Rollout, now};
 use crate::election::monotonic;
-use crate::plan::{Action, DegradedCause, Health, Plan, Problem};
+use crate::plan::{DegradedCause, Health, Plan, Problem};
 use crate::runtime::cache::{Watch, version};
 use crate::runtime::{Operator, RolloutSnapshot};
 
@@ -45,10 +45,7 @@ impl<O: Operator> Reconciler<O> {
         plan.status.controller_lease = Some(self.shared.lease.clone());
         (self.shared.hooks.conditions)(resource, &plan.health, &mut plan.status, now());
         // Writing even an unchanged status proves that the plan was made from the current one.
-        let has_guarded_action = plan
-            .actions
-            .iter()
-            .any(|action| !matches!(action, Action::Wake(_)));
+        let has_guarded_action = plan.actions.iter().any(|action| !action.is_optional());
         if plan.status != resource.status || has_guarded_action {
             self.write_status(&resource.metadata, &plan.status).await?;
         }
