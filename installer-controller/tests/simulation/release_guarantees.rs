@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use installer_api::protocol::InstallMode;
 
-use installer_controller::plan::{Action, Budget, Install, NewRevision, Plan};
+use installer_controller::plan::{Action, Budget, Install, NewRevision, Nodes, Plan};
 
 use crate::controller::Cache;
 use crate::guarantees::Guarantee;
@@ -28,7 +28,7 @@ impl World {
         for action in &plan.actions {
             if let Action::Install(install) = action {
                 self.check_canary(install, plan, cache);
-                self.check_crash_loop_is_real(install);
+                self.check_crash_loop_is_real(install, cache);
             }
         }
     }
@@ -75,10 +75,13 @@ impl World {
         });
     }
 
-    fn check_crash_loop_is_real(&mut self, install: &Install) {
+    fn check_crash_loop_is_real(&mut self, install: &Install, cache: &Cache) {
+        let boot_id = |nodes: &Nodes| nodes.get(&install.node).map(|node| node.boot_id.clone());
+        let has_seen_reboot = boot_id(&cache.nodes) == boot_id(self.api.nodes.get());
         // After a restore, a number can stand for another release than the node's.
         if let InstallMode::Restore { cause } = &install.mode
             && cause.contains("keeps exiting")
+            && has_seen_reboot
             && self.knowledge.last_restore.is_none()
         {
             let quality = self
