@@ -31,6 +31,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Degraded")].status
       name: Degraded
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Pinned")].status
+      name: Pinned
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -73,6 +76,30 @@ spec:
                   rule: >-
                     duration(self.initial) > duration('0s') && duration(self.initial) <=
                     duration(self.max) && duration(self.max) <= duration('10m')
+              canary:
+                description: How the first node proves a revision before the others get it.
+                nullable: true
+                properties:
+                  soakSeconds:
+                    description: >-
+                      How long the first node's pod must stay Ready with no restart. The default is
+                      30, or as long as a liveness probe needs to stop the pod if that is longer. 0
+                      turns the canary off.
+                    format: int32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
+              debounceSeconds:
+                default: 1
+                description: >-
+                  How long the template and its inputs must stay unchanged before a revision is
+                  created from them. 0 creates one for each change, and also turns off the rate
+                  limit for a busy input.
+                format: int32
+                maximum: 3600.0
+                minimum: 0.0
+                type: integer
               deletionPolicy:
                 default: Orphan
                 description: >-
@@ -157,9 +184,10 @@ spec:
               onFailure:
                 default: Auto
                 description: >-
-                  What a node does when its new pod misses the deadline. Fallback returns to the
-                  last good revision, and Halt leaves the pod. Auto falls back, unless an image
-                  changed and the pod has a writable hostPath.
+                  What a node does when its new pod crashes again and again, is refused by the
+                  kubelet or misses the deadline. Fallback returns to the last good revision, and
+                  Halt leaves the pod. Auto falls back, unless an image changed and the pod has a
+                  writable hostPath.
                 enum:
                 - Auto
                 - Fallback
@@ -186,6 +214,14 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              probationSeconds:
+                default: 600
+                description: >-
+                  How long after its rollout a revision that starts to fail is still rolled back
+                  on every node.
+                format: int32
+                minimum: 0.0
+                type: integer
               progressDeadlineSeconds:
                 default: 300
                 description: >-
@@ -196,7 +232,9 @@ spec:
                 type: integer
               revisionHistoryLimit:
                 default: 5
-                description: How many of the newest revisions to keep, beside those that nodes still need.
+                description: >-
+                  How many revisions to keep, beside those that nodes still need. Revisions that
+                  never ran are dropped first, and stable ones last.
                 format: int32
                 maximum: 1000.0
                 minimum: 1.0
@@ -255,8 +293,8 @@ spec:
               conditions:
                 default: []
                 description: >-
-                  Available, Progressing and Degraded. For kstatus, Reconciling and Stalled
-                  appear while they are true.
+                  Available, Progressing and Degraded. Pinned appears while it is true, and so do
+                  Reconciling and Stalled, which kstatus reads.
                 items:
                   description: One fact about the rollout.
                   properties:
@@ -290,6 +328,12 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              controllerLease:
+                description: >-
+                  The Lease of the controller that wrote this status, as namespace/name. It shows
+                  whether one is still running.
+                nullable: true
+                type: string
               latestAvailableRevision:
                 description: The newest complete revision.
                 format: int32
@@ -306,6 +350,10 @@ spec:
                       format: int32
                       nullable: true
                       type: integer
+                    keptManifest:
+                      description: "Set when currentRevision needed no restart: the digest of the earlier manifest that the node still runs."
+                      nullable: true
+                      type: string
                     lastFailedCount:
                       description: How many attempts at that revision failed, fallbacks aside.
                       format: int32
@@ -384,7 +432,7 @@ spec:
                 description: |-
                   Above 2,000 nodes, the entries that record a failure and hold no message are here instead, a line each:
                   nodeName, nodeUID, currentRevision, targetRevision, lastFailedRevision, lastFailedTime, lastFailedReason,
-                  lastFailedCount, lastFallbackCount and notReady, with "-" for an absent one.
+                  lastFailedCount, lastFallbackCount and notReady, with "-" for an absent one, and then keptManifest if it is set.
                 items:
                   type: string
                 type: array
@@ -398,19 +446,30 @@ spec:
                       nullable: true
                       type: string
                     phase:
-                      description: >-
-                        Failed means that its pod has failed on a node, so that no other healthy node
-                        gets it.
+                      description: "Pending: no node has run it. Canary: it has run, and has not passed its soak. Promoted: it has passed, so every node may get it. Stable: it has also reached every node. Failed: its pod has failed on a node, so no other healthy node gets it."
                       enum:
+                      - Pending
+                      - Canary
+                      - Promoted
+                      - Stable
                       - Failed
                       type: string
                     revision:
                       description: The revision's number.
                       format: int32
                       type: integer
+                    sameAs:
+                      description: The earlier revision whose pod and files it has, after an undo or a revert.
+                      format: int32
+                      nullable: true
+                      type: integer
                     since:
                       description: When it entered that phase.
                       format: date-time
+                      type: string
+                    version:
+                      description: The spec.version that it was made for.
+                      nullable: true
                       type: string
                   required:
                   - phase
@@ -418,13 +477,20 @@ spec:
                   - since
                   type: object
                 type: array
+              stableRevision:
+                description: >-
+                  The newest revision that passed its soak and reached every node, and has not
+                  failed since.
+                format: int32
+                nullable: true
+                type: integer
               updatedNodes:
                 description: How many of them are at the latest revision.
                 format: int32
                 nullable: true
                 type: integer
               version:
-                description: The last spec.version that every node ran.
+                description: The spec.version of the last revision that every node ran.
                 nullable: true
                 type: string
             type: object
@@ -521,6 +587,7 @@ rules:
   - list
   - watch
   - create
+  - patch
   - delete
 - apiGroups:
   - ""
@@ -537,6 +604,7 @@ rules:
   resources:
   - events
   verbs:
+  - list
   - create
 - apiGroups:
   - ""

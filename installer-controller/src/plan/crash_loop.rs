@@ -31,9 +31,12 @@ impl PodHistory {
     ) -> Self {
         let mut history = earlier.cloned().unwrap_or_default();
         if let Some(mirror) = mirror {
-            let pod = Some((mirror.install.clone(), mirror.digest.clone()));
-            if history.pod != pod {
-                history.pod = pod;
+            let pod = (mirror.install.clone(), mirror.digest.clone());
+            if history
+                .pod
+                .replace(pod.clone())
+                .is_some_and(|old| old != pod)
+            {
                 history.exits = Exits::default();
                 // A new pod has missed no gap in our watches, but its node may still be recovering.
                 if let Some(time) = history.disturbed_at {
@@ -43,8 +46,12 @@ impl PodHistory {
         }
 
         let surroundings = surroundings(node, mirror, all_pods);
-        let is_disturbed =
-            !node.ready || earlier.is_some_and(|earlier| earlier.surroundings != surroundings);
+        let is_disturbed = match earlier {
+            _ if !node.ready => true,
+            Some(earlier) => earlier.surroundings != surroundings,
+            // A reboot may be why the controller has just started.
+            None => mirror.is_some_and(|mirror| mirror.ready_since.is_none()),
+        };
         history.surroundings = surroundings;
         if is_disturbed {
             history.disturbed_at = Some(now);

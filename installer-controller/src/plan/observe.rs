@@ -118,11 +118,14 @@ fn without_target<'a>(node: &NodeView, record: &NodeRecord, context: &Context) -
     if record.awaits_rollback_of(latest) {
         return pending(Disruption::ProbationRollback, latest, record, context).into();
     }
-    if record.current < Some(latest) {
-        return pending(Disruption::Install, latest, record, context).into();
-    }
-    if let Some(failure) = probation::failure(node, record, latest, context) {
+    // A node whose installer failed after its write runs the revision too, though it never finished.
+    let is_outdated = record.current < Some(latest);
+    let has_pod_failed = is_outdated && record.pod_outcome(latest).is_some();
+    if !has_pod_failed && let Some(failure) = probation::failure(node, record, latest, context) {
         return Transition::Failed(latest, failure).into();
+    }
+    if is_outdated {
+        return pending(Disruption::Install, latest, record, context).into();
     }
     if !node.is_reachable() || node.runs(latest, record, context) {
         return NodePhase::Idle.into();

@@ -67,6 +67,16 @@ pub fn plan(observed: Observed, timers: &Timers, now: Now) -> Plan {
     if let Some(probation) = &context.trust.probation_timer {
         planner.schedule.keep_running(probation);
     }
+    if let Some(time_left) = context.trust.probation_left {
+        planner.schedule.wake_in(time_left);
+    }
+    if let Some(through) = context
+        .policy
+        .retry_through
+        .filter(|through| *through > now.wall)
+    {
+        planner.schedule.wake_at(through);
+    }
     for key in summary.degraded {
         planner.schedule.remember_degraded(key);
     }

@@ -9,7 +9,7 @@ use super::phase::{Disruption, Failure, NodePhase, NodeRollout};
 use super::record::{NodeRecord, PodOutcome};
 use super::timer::{Deadline, Timer};
 
-/// How the pod has failed on a node that has finished with `latest`, if it has.
+/// How the pod of `latest` has failed on a node that has no target, if it has.
 pub fn failure(
     node: &NodeView,
     record: &NodeRecord,

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use installer_api::Revision;
-use installer_api::resource::RevisionPhase;
+use installer_api::resource::{NodeStatus, RevisionPhase};
 
 use super::Action;
 use super::context::Context;
 use super::phase::NodeRollout;
+use super::trust::may_be_stable;
 
 /// How many installers are kept for each node and revision. The rest go with their revision.
 const KEPT_ATTEMPTS: usize = 5;
@@ -67,7 +68,20 @@ pub fn kept_revisions(nodes: &[NodeRollout], context: &Context) -> Option<BTreeS
     }
     ranges.extend(rollback_target(latest, context).map(|stable| (stable, 1)));
     ranges.extend(context.policy.pinned.map(|pinned| (pinned, 1)));
-    for NodeRollout { record, view, .. } in nodes {
+    for NodeRollout {
+        record,
+        view,
+        stored,
+        ..
+    } in nodes
+    {
+        // OpenShift's status goes on naming a revision that the node has fallen back from.
+        ranges.extend(
+            stored
+                .and_then(NodeStatus::current)
+                .filter(|stored| Some(*stored) > record.current)
+                .map(|stored| (stored, 1)),
+        );
         ranges.extend(record.current.map(|current| (current, per_node(succeeded))));
         ranges.extend(record.target.map(|target| (target, per_node(longest))));
         if let Some(failed) = &record.failed {
@@ -114,9 +128,9 @@ fn history_before(
     let observed = context.observed;
     let worth =
         |revision: &Revision| match observed.status.revision(*revision).map(|entry| entry.phase) {
-            Some(RevisionPhase::Stable) | None => 2,
-            Some(RevisionPhase::Canary | RevisionPhase::Promoted | RevisionPhase::Failed) => 1,
+            _ if may_be_stable(&observed, *revision) => 2,
             Some(RevisionPhase::Pending) => 0,
+            _ => 1,
         };
     let mut earlier: Vec<Revision> = observed
         .revisions

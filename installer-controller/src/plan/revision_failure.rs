@@ -36,7 +36,10 @@ impl RevisionFailure {
             .find(|node| !node.record.awaits_rollback_of(revision));
         if let Some(first) = still_named.or(fallen_back).or(failed.first()) {
             let is_due = |node: &&NodeRollout| {
-                let is_queued = node.is_queued() && !node.record.awaits_rollback_of(revision);
+                // A healthy node's rollback may be waiting for a broken node, and so must not hold up its repair.
+                let must_fall_back =
+                    node.record.awaits_rollback_of(revision) && !node.view.is_ready();
+                let is_queued = node.is_queued() && !must_fall_back;
                 node.is_skipped() || (is_queued && node.retry_time().is_none())
             };
             let time = first.record.failed.as_ref().and_then(|failed| failed.time);

@@ -158,7 +158,7 @@ pub fn version(
     let is_rolled_back = gates.revision_failure.is_some()
         && first < latest
         && currents.all(|current| current == first);
-    if is_rolled_back && stored == version_of(latest) {
+    if is_rolled_back && stored.is_some() && stored == version_of(latest) {
         return version_of(first).or(stored);
     }
     stored

@@ -4,8 +4,10 @@
 //! *stable* once it has then reached every node. Until its *probation* ends, some time after that, a
 //! failure of its pod on any node takes it off all of them.
 
+use std::time::Duration;
+
 use installer_api::Revision;
-use installer_api::resource::{NodeStatus, RevisionPhase, Status};
+use installer_api::resource::{NodeStatus, RevisionPhase};
 
 use super::timer::{Clock, Deadline, Timer};
 use super::{Latest, Observed};
@@ -17,6 +19,8 @@ pub struct Trust {
     /// Whether it needs no soak, or has passed it.
     pub is_promoted: bool,
     pub is_on_probation: bool,
+    /// How much of a stable revision's probation is left.
+    pub probation_left: Option<Duration>,
     /// Times the probation where the status records no revision's phase, as OpenShift's does not.
     pub probation_timer: Option<Deadline>,
 }
@@ -27,7 +31,7 @@ impl Trust {
         let stored = status.revision(latest.number);
         let same_as = stored.and_then(|entry| entry.same_as).or(latest.same_as);
         // Going back must never be slow, and there is nothing better to roll back to.
-        if same_as.is_some_and(|earlier| may_be_stable(status, earlier)) {
+        if same_as.is_some_and(|earlier| may_be_stable(observed, earlier)) {
             return Self {
                 same_as,
                 is_promoted: true,
@@ -42,7 +46,7 @@ impl Trust {
             same_as,
             is_promoted: has_passed_soak || observed.desired.soak(&latest.pod).is_zero(),
             is_on_probation: true,
-            probation_timer: None,
+            ..Self::default()
         };
         if status.revision_statuses.is_empty() {
             trust.probation_timer = probation_timer(latest.number, observed, clock);
@@ -54,17 +58,22 @@ impl Trust {
                 .abs()
                 .to_std()
                 .unwrap_or_default();
-            trust.is_on_probation = stable_for < observed.desired.policy.probation;
+            let left = observed.desired.policy.probation.saturating_sub(stable_for);
+            trust.is_on_probation = !left.is_zero();
+            trust.probation_left = trust.is_on_probation.then_some(left);
         }
         trust
     }
 }
 
-/// A revision with no recorded phase gets the benefit of the doubt.
-fn may_be_stable(status: &Status, revision: Revision) -> bool {
-    status
-        .revision(revision)
-        .is_none_or(|entry| entry.phase == RevisionPhase::Stable)
+/// A revision from before any phase was recorded gets the benefit of the doubt.
+pub fn may_be_stable(observed: &Observed, revision: Revision) -> bool {
+    let entries = observed.status.revision_statuses.iter();
+    match entries.rev().find(|entry| entry.revision <= revision) {
+        Some(entry) => entry.revision == revision && entry.phase == RevisionPhase::Stable,
+        // An entry goes when its revision is pruned.
+        None => observed.revisions.uids.contains_key(&revision),
+    }
 }
 
 /// It stays at zero during the rollout. A controller that has not seen the rollout has no such timer.

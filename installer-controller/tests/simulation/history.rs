@@ -14,8 +14,8 @@ pub const NODES: [NodeName; 5] = ["a", "b", "c", "d", "e"];
 pub const MAX_LAG: Second = 10;
 pub const FIRST_FAULT: Second = 8;
 pub const LAST_FAULT: Second = 128;
-/// It outlasts any history.
-pub const LONG_PROBATION: Second = 1_000_000;
+/// It outlasts any history's faults, and their rollbacks.
+pub const LONG_PROBATION: Second = 10_000;
 
 #[derive(Clone, Debug)]
 pub struct History {

@@ -11,6 +11,8 @@ mod regressions;
 mod release_guarantees;
 mod world;
 
+use installer_api::resource::NodeStatus;
+
 use crate::controller::Controller;
 use crate::guarantees::Guarantee;
 use crate::history::{Fault, History, LAST_FAULT, Mode, Quality, Second};
@@ -76,6 +78,8 @@ fn run(history: &History, disabled: Option<Safeguard>, is_traced: bool) -> World
                 .map_or(fix_at, |at| at.clamp(world.now + 1, fix_at));
         } else if let Some(wake_at) = controllers[0].wake_at {
             world.now = wake_at.max(world.now + 1);
+        } else if needs_redeployment(&world) {
+            world.apply(Fault::Publish(Quality::Good), &mut controllers);
         } else if needs_retry(&world) {
             world.apply(Fault::Retry, &mut controllers);
         } else {
@@ -104,6 +108,16 @@ fn needs_retry(world: &World) -> bool {
     status.is_condition_true("Degraded")
         && last_failure.max(status.revision_failure(latest).map(|failure| failure.since))
             != world.api.spec().retry_through
+}
+
+/// OpenShift's resources have no way to ask for that retry, so there it takes a new revision.
+fn needs_redeployment(world: &World) -> bool {
+    let status = world.api.status();
+    let has_fallen_back =
+        |node: &&NodeStatus| node.failed() == status.latest() && node.last_fallback_count > Some(0);
+    world.setup.mode == Mode::OpenShift
+        && status.is_condition_true("Degraded")
+        && status.node_statuses.iter().filter(has_fallen_back).count() > 1
 }
 
 fn broken_guarantee(history: &History, disabled: Option<Safeguard>) -> Option<Guarantee> {

@@ -221,3 +221,63 @@ fn a_node_whose_older_pod_is_broken_too_does_not_follow_the_same_fallback_twice(
         ],
     );
 }
+
+#[test]
+fn a_pinned_revision_is_not_taken_for_stable_once_its_original_is_pruned() {
+    replay(
+        Setup {
+            soak: 15,
+            mode: Mode::Library,
+            ..Setup::set(4)
+        },
+        &[
+            (28, Publish(CrashesAfter(8))),
+            (38, NextInstaller("a", StartsLate(44))),
+            (40, Sick("c", 26)),
+            (54, Publish(Good)),
+            (66, Pin(1)),
+            (93, Pin(0)),
+        ],
+    );
+}
+
+#[test]
+fn a_rollback_that_waits_for_a_broken_node_does_not_hold_up_its_repair() {
+    replay(
+        Setup {
+            debounce: 2,
+            ..Setup::set(3)
+        },
+        &[
+            (13, Publish(CrashesAfter(30))),
+            (40, NextInstaller("a", WritesSlowly(12))),
+            (41, Lag(0, [8, 0, 0, 0])),
+            (47, NextInstaller("b", StartsLate(16))),
+            (49, Publish(Good)),
+            (70, Lag(0, [0, 0, 0, 0])),
+            (90, Sick("a", 47)),
+            (106, NextInstaller("b", Fails)),
+        ],
+    );
+}
+
+#[test]
+fn a_crash_loop_is_rolled_back_although_its_installer_timed_out() {
+    replay(
+        Setup {
+            soak: 15,
+            debounce: 2,
+            ..Setup::set(3)
+        },
+        &[
+            (48, Sick("c", 10)),
+            (52, Publish(NeverReady)),
+            (78, Build("b")),
+            (91, Publish(NeverReady)),
+            (93, NextInstaller("c", WritesSlowly(11))),
+            (105, Publish(CrashesAfter(8))),
+            (115, NextInstaller("c", StartsLate(40))),
+            (119, ForceDeleteInstallers("c")),
+        ],
+    );
+}

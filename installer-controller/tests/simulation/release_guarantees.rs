@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use installer_api::Revision;
 use installer_api::protocol::InstallMode;
-
 use installer_controller::plan::{Action, Budget, Install, NewRevision, Nodes, Plan};
 
 use crate::controller::Cache;
@@ -28,7 +28,12 @@ impl World {
         for action in &plan.actions {
             if let Action::Install(install) = action {
                 self.check_canary(install, plan, cache);
-                self.check_crash_loop_is_real(install, cache);
+            }
+        }
+        for event in &plan.events {
+            if event.message.contains("keeps exiting") {
+                let entry = plan.status.node(event.node.as_ref().unwrap()).unwrap();
+                self.check_crash_loop_is_real(&entry.node_name, entry.failed().unwrap(), cache);
             }
         }
     }
@@ -75,22 +80,16 @@ impl World {
         });
     }
 
-    fn check_crash_loop_is_real(&mut self, install: &Install, cache: &Cache) {
-        let boot_id = |nodes: &Nodes| nodes.get(&install.node).map(|node| node.boot_id.clone());
+    fn check_crash_loop_is_real(&mut self, node: &str, revision: Revision, cache: &Cache) {
+        let boot_id = |nodes: &Nodes| nodes.get(node).map(|node| node.boot_id.clone());
         let has_seen_reboot = boot_id(&cache.nodes) == boot_id(self.api.nodes.get());
         // After a restore, a number can stand for another release than the node's.
-        if let InstallMode::Restore { cause } = &install.mode
-            && cause.contains("keeps exiting")
-            && has_seen_reboot
-            && self.knowledge.last_restore.is_none()
-        {
-            let quality = self
-                .release_of(install.revision)
-                .map(|release| release.quality);
+        if has_seen_reboot && self.knowledge.last_restore.is_none() {
+            let quality = self.release_of(revision).map(|release| release.quality);
             self.check(
                 matches!(quality, Some(Quality::CrashesAfter(_))),
                 Guarantee::NoFalseCrashLoop,
-                || format!("{} rolls {quality:?} back", install.node),
+                || format!("{node} rolls {quality:?} back"),
             );
         }
     }
