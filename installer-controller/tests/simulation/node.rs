@@ -179,6 +179,10 @@ impl Machine {
             .collect();
     }
 
+    pub fn exits(&self) -> u32 {
+        self.running.as_ref().map_or(0, |running| running.exits)
+    }
+
     pub fn is_healthy(&self, now: Second) -> bool {
         let Some(running) = &self.running else {
             return false;

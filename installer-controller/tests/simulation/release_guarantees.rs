@@ -118,6 +118,7 @@ impl World {
                 .as_ref()
                 .is_some_and(|pod| pod.release == wanted && Some(pod.revision) == status.latest());
             runs_it
+                && machine.exits() > 2
                 && !is_return
                 && self.is_selected(name)
                 && machine
