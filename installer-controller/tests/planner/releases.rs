@@ -156,7 +156,8 @@ fn a_failure_on_probation_is_undone_on_the_broken_node_and_then_within_the_budge
     for (done, next) in [("b", vec!["a"]), ("a", vec!["c"]), ("c", vec![])] {
         cluster.end_installers(PodPhase::Succeeded, "");
         *cluster.mirror(done) = restored_mirror(done, 1, "it crashed");
-        assert_eq!(rolled_back(&cluster.step()), next);
+        let plans = [cluster.step(), cluster.step()];
+        assert_eq!(Vec::from_iter(plans.iter().flat_map(rolled_back)), next);
     }
     assert_eq!(cluster.status.stable_revision, Some(1));
     assert_eq!(cluster.status.updated_nodes, Some(0));

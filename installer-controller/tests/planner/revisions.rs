@@ -301,7 +301,9 @@ fn a_revision_waits_for_quiet_unless_it_goes_back_to_the_stable_one() {
     ));
     store.create();
 
-    store.status.stable_revision = Some(1);
+    store.status =
+        serde_json::from_value(json!({"nodeStatuses": [{"nodeName": "a", "currentRevision": 1}]}))
+            .unwrap();
     assert!(matches!(
         store.change("1", debounce, 106),
         (Next::Create(_), None)

@@ -15,7 +15,7 @@ pub const MAX_LAG: Second = 10;
 pub const FIRST_FAULT: Second = 8;
 pub const LAST_FAULT: Second = 128;
 /// It outlasts any history's faults, and their rollbacks.
-pub const LONG_PROBATION: Second = 10_000;
+pub const LONG_PROBATION: Second = 40_000;
 
 #[derive(Clone, Debug)]
 pub struct History {
