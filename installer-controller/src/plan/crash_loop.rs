@@ -15,13 +15,15 @@ pub struct PodHistory {
     pod: Option<(Option<InstallId>, Option<String>)>,
     /// A hash of the node's boot and of its other critical static pods, which this one may depend on.
     pub surroundings: u64,
-    /// When those last changed, or the node was not Ready.
+    /// Whether the controller has lost touch with the API server since the last plan.
+    pub has_gap: bool,
+    /// When something last happened that could make any pod on the node exit.
     disturbed_at: Option<Duration>,
     exits: Exits,
 }
 
 impl PodHistory {
-    /// `earlier` is `None` when the controller has just started, or has lost touch with the API server.
+    /// `earlier` is `None` when the controller has just started.
     pub fn update(
         earlier: Option<&Self>,
         node: &Node,
@@ -38,7 +40,7 @@ impl PodHistory {
                 .is_some_and(|old| old != pod)
             {
                 history.exits = Exits::default();
-                // A new pod has missed no gap in our watches, but its node may still be recovering.
+                // The controller's start does not excuse a later pod, but a node that is still recovering does.
                 if let Some(time) = history.disturbed_at {
                     history.exits.excuse(time);
                 }
@@ -48,11 +50,12 @@ impl PodHistory {
         let surroundings = surroundings(node, mirror, all_pods);
         let is_disturbed = match earlier {
             _ if !node.ready => true,
-            Some(earlier) => earlier.surroundings != surroundings,
+            Some(earlier) => earlier.has_gap || earlier.surroundings != surroundings,
             // A reboot may be why the controller has just started.
             None => mirror.is_some_and(|mirror| mirror.ready_since.is_none()),
         };
         history.surroundings = surroundings;
+        history.has_gap = false;
         if is_disturbed {
             history.disturbed_at = Some(now);
         }

@@ -109,7 +109,9 @@ impl Timers {
     /// Starts again the timers that depend on a watch, so that unobserved time counts towards no deadline.
     pub fn restart_after(&mut self, gap: WatchGap) {
         self.started.retain(|timer, _| !timer.depends_on(gap));
-        self.pods.clear();
+        for history in self.pods.values_mut() {
+            history.has_gap = true;
+        }
     }
 }
 

@@ -374,6 +374,13 @@ impl World {
         job: &Job,
         checked_at: Second,
     ) -> Result<(), String> {
+        if let (JobKind::Install(install), Some(live)) = (&job.kind, &machine.manifest)
+            && matches!(install.mode, InstallMode::Restore { .. })
+            && live.fallback_for == Some(install.revision)
+            && install.id.previous().as_ref() == Some(&live.id)
+        {
+            return Ok(());
+        }
         let manifest = match &job.kind {
             JobKind::Install(install) => Some(self.manifest_for(install, machine)?),
             JobKind::Uninstall => None,
