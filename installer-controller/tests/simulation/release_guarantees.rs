@@ -143,8 +143,10 @@ impl World {
     /// A busy input is let through from time to time, however recently it changed.
     pub fn check_debounce(&mut self, revision: &NewRevision) {
         let serial = self.release_of(revision.number).unwrap().serial as usize;
-        // A restore changes the input too.
-        let may_be_busy = self.releases.len() >= 5 || self.knowledge.last_restore.is_some();
+        // A restore changes what a controller sees, and so does another leader's revision.
+        let may_be_busy = self.releases.len() >= 5
+            || revision.number >= 5
+            || self.knowledge.last_restore.is_some();
         let is_quiet = self.now >= self.published_at[serial] + self.setup.debounce;
         self.check(
             is_quiet || revision.is_return || may_be_busy,
