@@ -48,6 +48,18 @@ impl Exits {
         self.excused_until = now + AFTERMATH;
     }
 
+    /// The exits of the pod that replaces this one. Whatever made this one exit may do the same to that.
+    pub fn of_successor(&self) -> Self {
+        Self {
+            excused_until: if self.total > 0 {
+                self.excused_until
+            } else {
+                Duration::ZERO
+            },
+            ..Self::default()
+        }
+    }
+
     /// From when the pod counts as crash-looping, if it is down then.
     pub fn crash_loop_from(&self) -> Option<Duration> {
         match self.times[..] {

@@ -39,7 +39,7 @@ impl PodHistory {
                 .replace(pod.clone())
                 .is_some_and(|old| old != pod)
             {
-                history.exits = Exits::default();
+                history.exits = history.exits.of_successor();
                 // The controller's start does not excuse a later pod, but a node that is still recovering does.
                 if let Some(time) = history.disturbed_at {
                     history.exits.excuse(time);

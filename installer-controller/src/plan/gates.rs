@@ -88,6 +88,8 @@ pub enum Blocker {
     Canary {
         node: String,
         soak: Duration,
+        /// Until it has, it may itself be waiting for this node's slot.
+        has_started: bool,
     },
     /// Stopping this node's pod would exceed `maxUnavailable`. It names the nodes that are down
     /// for reasons of their own, if any.
@@ -128,9 +130,12 @@ impl Blocker {
             Self::NodeUnreachable
             | Self::Paused
             | Self::RevisionOutdated
-            | Self::Canary { .. }
+            | Self::Canary {
+                has_started: true, ..
+            }
             | Self::NoEntry => Slot::Unchanged,
             Self::NotSelected
+            | Self::Canary { .. }
             | Self::RevisionFailed { .. }
             | Self::BudgetExhausted { .. }
             | Self::NoSlot => Slot::Release,
@@ -147,7 +152,7 @@ impl fmt::Display for Blocker {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NotSelected => formatter.write_str("the node to be selected again"),
-            Self::Canary { node, soak } => {
+            Self::Canary { node, soak, .. } => {
                 write!(formatter, "the canary on {node} to stay Ready for {soak:?}")
             }
             Self::NodeUnreachable => formatter.write_str("the node to be reachable"),
@@ -421,6 +426,7 @@ fn canary_has_passed(
         return Err(Blocker::Canary {
             node: (*canary).into(),
             soak: gates.context.soak,
+            has_started: gates.canary.node.is_some(),
         });
     }
     Ok(())

@@ -157,6 +157,9 @@ pub fn version(
     let first = currents.next().flatten();
     let is_rolled_back = gates.revision_failure.is_some()
         && first < latest
+        && nodes
+            .iter()
+            .all(|node| node.is_queued() || !node.holds_slot())
         && currents.all(|current| current == first);
     if is_rolled_back && stored.is_some() && stored == version_of(latest) {
         return version_of(first).or(stored);
