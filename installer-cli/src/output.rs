@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 
+use installer_api::protocol::annotation;
 use installer_api::text::one_line;
 
 use crate::node::pod_logs::{self, PodLogs};
@@ -37,6 +38,10 @@ pub fn explain(paths: &PodPaths, node: &str, cause: &str, may_quote: bool) -> St
 fn read(paths: &PodPaths, node: &str) -> Option<String> {
     let manifest = paths.live_manifest();
     let pod = read_manifest(&manifest).ok()??;
+    // A pod that has been put back is not the one that failed, and may have a Secret that that one lacks.
+    if pod.annotation(annotation::FALLBACK_FOR).is_some() {
+        return None;
+    }
     // An earlier pod of the same name may have had a Secret that this one lacks.
     let logs = PodLogs::find(&pod.full_name(), node, pod_logs::modified(&manifest)?)?;
     let mut log = File::open(logs.most_telling()?).ok()?;

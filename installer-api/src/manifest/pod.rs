@@ -100,6 +100,22 @@ impl Manifest {
         self.0["metadata"]["name"].as_str().unwrap_or_default()
     }
 
+    /// The pod's namespace.
+    pub fn namespace(&self) -> &str {
+        let namespace = self.0["metadata"]["namespace"].as_str();
+        namespace
+            .filter(|name| !name.is_empty())
+            .unwrap_or("default")
+    }
+
+    /// Whether its priority class is one of Kubernetes' two critical ones.
+    pub fn is_critical(&self) -> bool {
+        matches!(
+            self.spec()["priorityClassName"].as_str(),
+            Some("system-node-critical" | "system-cluster-critical")
+        )
+    }
+
     /// `namespace/name`, by which the kubelet tells static pods apart.
     pub fn full_name(&self) -> String {
         full_name(&self.0)

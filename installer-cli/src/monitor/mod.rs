@@ -1,6 +1,7 @@
 //! `startup-monitor`: watches a new pod on the node itself, and falls back if it does not start. This is
 //! for pods that the API server depends on, which the controller could not roll back.
 
+mod neighbours;
 mod pod;
 mod probing;
 mod progress;
@@ -322,6 +323,7 @@ impl Args {
         };
         Sample {
             lacks_api_server: result.is_err() && self.lacks_api_server(pod).await,
+            has_new_neighbour: neighbours::has_new_neighbour(paths, pod),
             probes: result,
             sockets,
             restarts: logs.map_or(0, PodLogs::restarts),

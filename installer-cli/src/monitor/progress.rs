@@ -18,6 +18,8 @@ pub struct Sample {
     pub restarts: u32,
     /// The pod needs the API server, which is away.
     pub lacks_api_server: bool,
+    /// Another critical pod, which this one may need, has just been replaced.
+    pub has_new_neighbour: bool,
 }
 
 #[derive(Debug)]
@@ -72,6 +74,7 @@ impl Progress {
             sockets,
             restarts,
             lacks_api_server,
+            ..
         } = sample;
         match (probes, self.passing.take()) {
             (Ok(()), Some(earlier)) if (&sockets, restarts) == (&earlier.1, earlier.2) => {
@@ -100,7 +103,7 @@ impl Progress {
         if !sample.sockets.is_empty() {
             self.listened_after = Some(sample.restarts);
         }
-        if sample.lacks_api_server {
+        if sample.lacks_api_server || sample.has_new_neighbour {
             self.exits.excuse(now);
         }
         // The logs show an exit only when the kubelet restarts the container, which it does ever later.
@@ -122,6 +125,7 @@ mod tests {
 
     /// Takes one sample a second, with a timeout of 60 s. A digit is a pass after that many restarts, `x`
     /// is a failure, `r` is one just after a restart, and `w` and `R` are those two with no API server.
+    /// `n` is a failure just after another pod was replaced.
     /// Returns the first outcome, and its second.
     fn outcome(runs: &[(&str, usize)]) -> Option<(bool, usize)> {
         let mut progress = Progress::new(Duration::from_secs(10), Duration::from_secs(60));
@@ -139,6 +143,7 @@ mod tests {
                 sockets: listens.then(|| restarts.to_string()).into_iter().collect(),
                 restarts,
                 lacks_api_server: matches!(sample, 'w' | 'R'),
+                has_new_neighbour: sample == 'n',
             };
             let outcome = progress.record(sample, Duration::from_secs(second as u64))?;
             Some((matches!(outcome, Outcome::Passed), second))
@@ -162,6 +167,14 @@ mod tests {
     #[test]
     fn the_deadline_starts_again_while_the_api_server_is_away() {
         assert_eq!(outcome(&[("w", 90), ("x", 90)]), Some((false, 149)));
+    }
+
+    #[test]
+    fn exits_while_a_neighbour_restarts_do_not_count() {
+        assert_eq!(
+            outcome(&[("nxr", 1), ("x", 10), ("r", 1), ("x", 10), ("2", 20)]),
+            Some((true, 34))
+        );
     }
 
     #[test]

@@ -104,7 +104,14 @@ impl Command {
                 let revisions = revisions::list(api, set, &[InputKind::ConfigMap]).await?;
                 let number = match to_revision {
                     Some(number) => number,
-                    None => undo::target(set, &Vec::from_iter(revisions.keys().copied()))?,
+                    None => {
+                        let has_latest_inputs = revisions::has_latest_inputs(api, set).await?;
+                        undo::target(
+                            set,
+                            &Vec::from_iter(revisions.keys().copied()),
+                            has_latest_inputs,
+                        )?
+                    }
                 };
                 revisions::find(set, &revisions, number)?;
                 let message = format!(

@@ -7,17 +7,20 @@ use super::Result;
 use super::resource::Resource;
 
 /// The revision to pin, of those that are `kept`.
-pub fn target(set: &Resource, kept: &[Revision]) -> Result<Revision> {
+pub fn target(set: &Resource, kept: &[Revision], has_latest_inputs: bool) -> Result<Revision> {
     let status = &set.status;
     if let Some(pinned) = set.pinned_revision() {
-        return previous(set, kept, pinned);
+        // A release that came after the pinned one has been undone already.
+        let is_older = |number: &Revision| status.original(*number) < status.original(pinned);
+        return previous(
+            set,
+            &Vec::from_iter(kept.iter().copied().filter(is_older)),
+            pinned,
+        );
     }
-    // If the last edit was refused, it made no revision, and the latest is what came before it.
+    // An edit that was refused, or is still being debounced, has made no revision yet.
     let latest = set.latest()?;
-    let is_blocked = status
-        .condition("Progressing")
-        .is_some_and(|condition| condition.reason == "Blocked");
-    if is_blocked && status.stable() == Some(latest) {
+    if !has_latest_inputs && status.stable() == Some(latest) {
         return Ok(latest);
     }
     previous(set, kept, latest)
@@ -36,7 +39,7 @@ pub fn previous(resource: &Resource, kept: &[Revision], than: Revision) -> Resul
     let earlier = || {
         kept.iter().rev().copied().filter(|number| {
             *number < than
-                && original(status, *number) != original(status, than)
+                && status.original(*number) != status.original(than)
                 && !has_failed(number)
         })
     };
@@ -56,14 +59,6 @@ pub fn previous(resource: &Resource, kept: &[Revision], than: Revision) -> Resul
     })
 }
 
-/// The first revision that had the same pod and files as `revision`.
-fn original(status: &Status, revision: Revision) -> Revision {
-    match status.revision(revision).and_then(|entry| entry.same_as) {
-        Some(earlier) if earlier < revision => original(status, earlier),
-        _ => revision,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -75,14 +70,14 @@ mod tests {
     fn undo(phases: &str, pinned: Option<Revision>) -> Option<Revision> {
         let entry = |(number, text): (Revision, &str)| {
             let (phase, same_as) = text.split_once('=').unwrap_or((text, ""));
-            json!({"revision": number, "phase": phase, "since": "2027-01-01T00:00:00Z", "sameAs": same_as.parse::<Revision>().ok()})
+            json!({"revision": number, "phase": phase, "since": "2027-01-01T00:00:00Z", "originalRevision": same_as.parse::<Revision>().ok()})
         };
         let entries: Vec<Value> = (1..).zip(phases.split(' ')).map(entry).collect();
         let kept: Vec<Revision> = (1..).take(entries.len()).collect();
         let mut set =
             set(json!({"latestAvailableRevision": entries.len(), "revisionStatuses": entries}));
         set.spec["pinnedRevision"] = json!(pinned);
-        target(&set, &kept).ok()
+        target(&set, &kept, true).ok()
     }
 
     #[test]
@@ -101,6 +96,18 @@ mod tests {
         assert_eq!(undo("Stable Stable Stable Stable=2", Some(2)), Some(1));
         assert_eq!(undo("Stable Stable Failed Stable=2", None), Some(1));
         assert_eq!(undo("Stable Stable Stable=1", Some(1)), None);
+        let undone_and_fixed = "Stable Stable Stable Stable=2 Stable";
+        assert_eq!(undo(undone_and_fixed, None), Some(4));
+        assert_eq!(undo(undone_and_fixed, Some(4)), Some(1));
+    }
+
+    #[test]
+    fn an_edit_that_has_no_revision_yet_is_undone_by_staying() {
+        let set = set(
+            json!({"latestAvailableRevision": 2, "nodeStatuses": [{"nodeName": "a", "currentRevision": 2}]}),
+        );
+        assert_eq!(target(&set, &[1, 2], false).unwrap(), 2);
+        assert_eq!(target(&set, &[1, 2], true).unwrap(), 1);
     }
 
     #[test]

@@ -5,11 +5,13 @@
 
 use std::cmp::Reverse;
 
+use installer_api::resource::Status;
 use installer_api::{Revision, Time};
 
 use super::budget::{Availability, DisruptionBudget};
 use super::gates::{Admission, Blocker, Candidate, Gates, Slot};
 use super::phase::{Disruption, NodePhase, NodeRollout};
+use super::trust::is_unproven;
 
 /// Decides for each of `nodes`, and returns the decisions in the same order.
 pub fn admit(nodes: &[NodeRollout], gates: &Gates) -> Vec<Admission> {
@@ -41,7 +43,7 @@ pub fn admit(nodes: &[NodeRollout], gates: &Gates) -> Vec<Admission> {
             queue.push((index, node, disruption));
         }
     }
-    queue.sort_by_key(|(_, node, _)| Priority::of(node));
+    queue.sort_by_key(|(_, node, _)| Priority::of(node, gates.context.observed.status));
     let mut canary = gates.canary.node.as_deref();
     for (index, node, disruption) in queue {
         let outcome = Candidate {
@@ -115,6 +117,8 @@ struct Priority {
     is_ready: bool,
     /// The node whose attempt failed most recently comes first.
     unfinished_attempt: Reverse<Option<Time>>,
+    /// The last revision's canary is the next one's too, or quick changes would each risk another node.
+    is_proven: bool,
     has_pod: bool,
     runs_recorded_revision: bool,
     pod_revision: Option<Revision>,
@@ -122,7 +126,7 @@ struct Priority {
 }
 
 impl Priority {
-    fn of(node: &NodeRollout) -> Self {
+    fn of(node: &NodeRollout, status: &Status) -> Self {
         let NodeRollout { view, record, .. } = node;
         let pod_revision = view.mirror.and_then(|mirror| mirror.revision);
         let mut unfinished_attempt = None;
@@ -134,6 +138,9 @@ impl Priority {
             is_leaving: !node.is_selected,
             is_ready: view.is_ready(),
             unfinished_attempt: Reverse(unfinished_attempt),
+            is_proven: !record
+                .current
+                .is_some_and(|current| is_unproven(status, current)),
             has_pod: view.mirror.is_some(),
             runs_recorded_revision: pod_revision == record.current,
             pod_revision,

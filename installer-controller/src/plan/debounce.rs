@@ -22,6 +22,8 @@ const BUSY_INTERVAL: Duration = Duration::from_secs(300);
 pub struct Debounce {
     /// What was wanted at the last call, unless the latest revision held it.
     wanted: Option<Snapshot>,
+    /// Since when the latest revision has not held it.
+    wanted_since: Duration,
     inputs: BTreeMap<Input, Changes>,
     /// The last revision that was let through, and when.
     last_revision: Option<(Revision, Duration)>,
@@ -46,8 +48,12 @@ impl Debounce {
             self.wanted = None;
             return None;
         };
-        let is_rolling_out = is_rolling_out(status);
-        self.record_changes(revision, is_rolling_out, now);
+        if self.wanted.is_none() {
+            self.wanted_since = now;
+        }
+        let is_rolling_out = !policy.paused && is_rolling_out(status);
+        let quiet = if is_rolling_out { BUSY_INTERVAL } else { QUIET };
+        self.record_changes(revision, quiet.max(policy.debounce), now);
 
         if !policy.debounce.is_zero() && !revision.is_return {
             let (due, instead) = self.due(revision, policy.debounce, is_rolling_out);
@@ -60,7 +66,7 @@ impl Debounce {
         None
     }
 
-    fn record_changes(&mut self, revision: &NewRevision, is_rolling_out: bool, now: Duration) {
+    fn record_changes(&mut self, revision: &NewRevision, quiet: Duration, now: Duration) {
         let changed = match &self.wanted {
             Some(earlier) => {
                 let changes = revision.snapshot.changes_since(Some(earlier));
@@ -72,7 +78,7 @@ impl Debounce {
             .retain(|input, _| revision.snapshot.inputs.contains_key(input));
         for input in changed {
             let changes = self.inputs.entry(input).or_default();
-            if now >= changes.last_at + QUIET && !is_rolling_out {
+            if now >= changes.last_at + quiet {
                 changes.in_a_row = 0;
             }
             changes.in_a_row = changes.in_a_row.saturating_add(1);
@@ -108,7 +114,11 @@ impl Debounce {
         if !is_rolling_out && let Some(changed_at) = last_change(&busy) {
             due = due.min(changed_at + QUIET.max(debounce));
         }
-        (due, Next::RateLimited(busy))
+        // The other objects of the same apply may be on their way.
+        (
+            due.max(self.wanted_since + debounce),
+            Next::RateLimited(busy),
+        )
     }
 }
 

@@ -48,6 +48,7 @@ const PROBATION_ROLLBACK_GATES: &[Gate] = &[
     slot_is_free,
     other_nodes_are_confirmed,
     backoff_has_ended,
+    operator_approves_if_ready,
 ];
 
 const REMOVAL_GATES: &[Gate] = &[
@@ -463,6 +464,13 @@ fn loss_is_recorded(Candidate { disruption, .. }: &Candidate) -> Result<(), Bloc
 fn backoff_has_ended(Candidate { node, .. }: &Candidate) -> Result<(), Blocker> {
     if let Some(until) = node.retry_time() {
         return Err(Blocker::Backoff { until });
+    }
+    Ok(())
+}
+
+fn operator_approves_if_ready(candidate: &Candidate) -> Result<(), Blocker> {
+    if candidate.node.view.is_ready() {
+        return operator_approves(candidate);
     }
     Ok(())
 }

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 
 use installer_api::Revision;
 use installer_api::protocol::{InstallMode, Peers};
-use installer_api::resource::RevisionPhase;
 use serde_json::Value;
 
 use super::context::Context;
@@ -12,6 +11,7 @@ use super::gates::Gates;
 use super::node_view::NodeView;
 use super::phase::NodeRollout;
 use super::prune::kept_revisions;
+use super::trust::is_unproven;
 use super::{Budget, Install, Latest};
 
 /// The attempt at `node`'s target. `selected` is every selected node, this one included.
@@ -36,6 +36,15 @@ pub fn describe(node: &NodeRollout, selected: &[NodeRollout], gates: &Gates) -> 
         monitor: false,
         old_grace_period: node.view.grace_period(),
     };
+    // A pod that never became available is not worth keeping, whatever has become of its peers.
+    let is_worth_keeping =
+        !node.record.is_falling_back() || node.record.awaits_rollback_of(revision);
+    if let Some(port) = context.policy.peer_port
+        && node.view.is_ready()
+        && is_worth_keeping
+    {
+        install.peers = Some(peers(node, selected, port, context.policy.budget));
+    }
     if node.record.is_falling_back() {
         let cause = node
             .record
@@ -50,11 +59,6 @@ pub fn describe(node: &NodeRollout, selected: &[NodeRollout], gates: &Gates) -> 
     let may_overlap = context.policy.budget != Budget::Serial && node.view.mirror.is_none();
     if may_overlap && gates.is_first_install(node) {
         install.mode = InstallMode::FirstInstall;
-    }
-    if let Some(port) = context.policy.peer_port
-        && node.view.is_ready()
-    {
-        install.peers = Some(peers(node, selected, port, context.policy.budget));
     }
     install.pull = images_to_pull(&node.view, context.latest?);
     install.monitor = context.installs_monitor();
@@ -76,11 +80,7 @@ fn is_current_unproven(node: &NodeRollout, context: &Context) -> bool {
     let Some(current) = node.record.current else {
         return false;
     };
-    let entry = context.observed.status.revision(current);
-    node.record.awaits_rollback_of(current)
-        || entry.is_some_and(|entry| {
-            !matches!(entry.phase, RevisionPhase::Promoted | RevisionPhase::Stable)
-        })
+    node.record.awaits_rollback_of(current) || is_unproven(context.observed.status, current)
 }
 
 fn peers(node: &NodeRollout, selected: &[NodeRollout], port: u16, budget: Budget) -> Peers {

@@ -64,7 +64,11 @@ pub fn kept_revisions(nodes: &[NodeRollout], context: &Context) -> Option<BTreeS
     // Each entry keeps a revision, and that many numbers counting back from it.
     let mut ranges = BTreeSet::from([(latest, per_node(longest))]);
     if !context.layout.rules.keeps_history_per_node {
-        ranges.extend(history_before(latest, longest - 1, context).map(|revision| (revision, 1)));
+        ranges.extend(
+            history_before(latest, longest - 1, context)
+                .into_iter()
+                .map(|revision| (revision, 1)),
+        );
     }
     ranges.extend(rollback_target(latest, context).map(|stable| (stable, 1)));
     ranges.extend(context.policy.pinned.map(|pinned| (pinned, 1)));
@@ -118,31 +122,27 @@ pub fn kept_revisions(nodes: &[NodeRollout], context: &Context) -> Option<BTreeS
     )
 }
 
-/// The `count` earlier revisions that are most worth keeping: stable ones, then others that ran, and
-/// then those that never did.
-fn history_before(
-    latest: Revision,
-    count: i32,
-    context: &Context,
-) -> impl Iterator<Item = Revision> {
+/// The `count` earlier revisions that are most worth keeping: one of each stable release, then others that
+/// ran, and then those that never did.
+fn history_before(latest: Revision, count: i32, context: &Context) -> Vec<Revision> {
     let observed = context.observed;
-    let worth =
-        |revision: &Revision| match observed.status.revision(*revision).map(|entry| entry.phase) {
-            _ if may_be_stable(&observed, *revision) => 2,
+    let mut releases = BTreeSet::from([observed.status.original(latest)]);
+    let mut ranked = Vec::new();
+    for (&revision, _) in observed.revisions.uids.range(..latest).rev() {
+        let worth = match observed.status.revision(revision).map(|entry| entry.phase) {
+            _ if may_be_stable(&observed, revision)
+                && releases.insert(observed.status.original(revision)) =>
+            {
+                2
+            }
             Some(RevisionPhase::Pending) => 0,
             _ => 1,
         };
-    let mut earlier: Vec<Revision> = observed
-        .revisions
-        .uids
-        .range(..latest)
-        .map(|(revision, _)| *revision)
-        .collect();
-    earlier.sort_by_cached_key(worth);
-    earlier
-        .into_iter()
-        .rev()
-        .take(count.try_into().unwrap_or(0))
+        ranked.push((worth, revision));
+    }
+    ranked.sort_unstable();
+    let best = ranked.into_iter().rev().take(count.try_into().unwrap_or(0));
+    best.map(|(_, revision)| revision).collect()
 }
 
 /// The stable revision before the latest, for as long as the nodes may be rolled back to it.

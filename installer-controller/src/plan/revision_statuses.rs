@@ -5,11 +5,13 @@ use installer_api::Revision;
 use installer_api::resource::{RevisionPhase, RevisionStatus};
 
 use super::Next;
+use super::context::Context;
 use super::gates::Gates;
 use super::health::stored_progressing;
 use super::phase::NodeRollout;
+use super::trust::probation_left;
 
-/// Only the latest revision's entry changes. The others keep the phase in which they were replaced.
+/// An earlier revision keeps the phase in which it was replaced, unless it fails during its probation.
 pub fn revision_statuses(nodes: &[NodeRollout], gates: &Gates) -> Vec<RevisionStatus> {
     let observed = gates.context.observed;
     let mut entries = observed.status.revision_statuses.clone();
@@ -23,6 +25,7 @@ pub fn revision_statuses(nodes: &[NodeRollout], gates: &Gates) -> Vec<RevisionSt
         node_name: None,
         version,
         same_as: None,
+        original_revision: None,
     };
     if entries.is_empty()
         && let Some(stable) = observed.status.stable()
@@ -45,8 +48,38 @@ pub fn revision_statuses(nodes: &[NodeRollout], gates: &Gates) -> Vec<RevisionSt
     entries.retain(|entry| {
         entry.revision != latest && observed.revisions.uids.contains_key(&entry.revision)
     });
+    for node in nodes
+        .iter()
+        .filter(|node| node.is_selected && node.view.is_crash_looping())
+    {
+        let running = node
+            .view
+            .mirror
+            .filter(|mirror| mirror.install.is_some())
+            .and_then(|mirror| mirror.revision);
+        if let Some(entry) = entries
+            .iter_mut()
+            .find(|entry| Some(entry.revision) == running)
+            && may_yet_fail(entry, gates.context)
+        {
+            entry.phase = RevisionPhase::Failed;
+            entry.since = gates.context.clock.now.wall.trunc_subsecs(0);
+            entry.node_name = Some(node.name().into());
+        }
+    }
     entries.push(latest_entry(latest, nodes, gates));
     entries
+}
+
+fn may_yet_fail(entry: &RevisionStatus, context: &Context) -> bool {
+    match entry.phase {
+        RevisionPhase::Failed => false,
+        RevisionPhase::Stable => {
+            entry.same_as.is_none()
+                && !probation_left(entry, context.policy, context.clock).is_zero()
+        }
+        RevisionPhase::Pending | RevisionPhase::Canary | RevisionPhase::Promoted => true,
+    }
 }
 
 fn latest_entry(latest: Revision, nodes: &[NodeRollout], gates: &Gates) -> RevisionStatus {
@@ -74,6 +107,9 @@ fn latest_entry(latest: Revision, nodes: &[NodeRollout], gates: &Gates) -> Revis
         node_name: None,
         version: version_of_latest(stored, gates),
         same_as: context.trust.same_as,
+        original_revision: stored
+            .and_then(|entry| entry.original_revision)
+            .or_else(|| Some(status.original(context.latest?.repeats?))),
     };
     let is_past_probation = was(RevisionPhase::Stable) && !context.trust.is_on_probation;
     if let Some(failure) = &gates.revision_failure

@@ -12,6 +12,9 @@ use installer_api::resource::Status;
 
 use super::{DegradedCause, Desired, Source};
 
+/// How many stable revisions a new one is compared with: the one that runs, and the one before it.
+const COMPARED_REVISIONS: usize = 2;
+
 /// The revisions that exist, and what to do about them.
 #[derive(Clone, Debug, Default)]
 pub struct Revisions {
@@ -38,8 +41,10 @@ pub struct Latest {
     pub is_release: bool,
     /// Whether its pod is given a Secret, so that the pod's output must stay out of the API.
     pub reads_secret: bool,
-    /// The pinned or the stable revision, if that has the same pod and files.
+    /// The pinned revision or a recent stable one, if that has the same pod and files.
     pub same_as: Option<Revision>,
+    /// The same, or one that differs only by a forced restart.
+    pub repeats: Option<Revision>,
 }
 
 /// Whether another revision is needed.
@@ -122,13 +127,16 @@ pub fn assess(
     };
     let latest = stored(newest);
     // What an undo or a revert goes back to.
-    let earlier = stored(
-        desired
-            .policy
-            .pinned
-            .or(status.stable())
-            .filter(|number| Some(*number) != newest),
-    );
+    let mut candidates = match desired.policy.pinned {
+        Some(pinned) => vec![pinned],
+        None => status.stable_revisions(),
+    };
+    candidates.retain(|number| Some(*number) != newest);
+    let earlier: Vec<Stored> = candidates
+        .into_iter()
+        .take(COMPARED_REVISIONS)
+        .filter_map(|number| stored(Some(number)))
+        .collect();
 
     let next_number = newest.max(highest_taken).unwrap_or(0).saturating_add(1);
     let wanted_now = wanted(desired, desired.policy.pinned, &layout, &uids, read);
@@ -146,7 +154,7 @@ pub fn assess(
             &layout,
             wanted,
             latest.as_ref(),
-            earlier.as_ref(),
+            &earlier,
             next_number,
         ),
         Err(cause @ DegradedCause::UnreadableInput { .. }) => Next::Deferred(cause),
@@ -156,14 +164,24 @@ pub fn assess(
     let latest = latest.map(|(number, snapshot)| {
         // A pinned revision's copy may differ from it in the reason for a forced restart alone.
         let is_pinned_copy = desired.policy.pinned.is_some() && matches!(next, Next::None);
-        let same = earlier.filter(|(_, earlier)| is_pinned_copy || is_same(&snapshot, earlier));
-        describe_latest(
-            desired,
-            &layout,
-            number,
-            snapshot,
-            same.map(|(number, _)| number),
-        )
+        let same = earlier
+            .iter()
+            .find(|(_, earlier)| is_pinned_copy || is_same(&snapshot, earlier));
+        let without_restart = |snapshot: &Snapshot| {
+            let mut snapshot = snapshot.clone();
+            snapshot.set_redeploy_reason(&layout, "any");
+            snapshot
+        };
+        let restarted = || {
+            earlier.iter().find(|(_, earlier)| {
+                is_same(&without_restart(&snapshot), &without_restart(earlier))
+            })
+        };
+        Latest {
+            same_as: same.map(|(number, _)| *number),
+            repeats: same.or_else(restarted).map(|(number, _)| *number),
+            ..describe_latest(desired, &layout, number, snapshot)
+        }
     });
     Revisions {
         uids,
@@ -186,7 +204,7 @@ fn compare(
     layout: &Layout,
     mut wanted: Snapshot,
     latest: Option<&Stored>,
-    earlier: Option<&Stored>,
+    earlier: &[Stored],
     number: Revision,
 ) -> Next {
     let changes = wanted.changes_since(latest.map(|(_, snapshot)| snapshot));
@@ -196,7 +214,7 @@ fn compare(
             reasons.insert(0, format!("pinned to revision {pinned}"));
         }
         wanted.shared = SharedCopies::default();
-        for (number, stored) in earlier.into_iter().chain(latest) {
+        for (number, stored) in earlier.iter().chain(latest) {
             wanted.share_copies_of(layout, *number, stored);
         }
         return Next::Create(NewRevision {
@@ -204,7 +222,7 @@ fn compare(
             reason: reasons.join(","),
             changed: changes.into_iter().map(|change| change.input).collect(),
             is_return: desired.policy.pinned.is_some()
-                || earlier.is_some_and(|(_, stable)| is_same(&wanted, stable)),
+                || earlier.iter().any(|(_, stable)| is_same(&wanted, stable)),
             snapshot: wanted,
         });
     }
@@ -228,7 +246,6 @@ fn describe_latest(
     layout: &Layout,
     number: Revision,
     snapshot: Snapshot,
-    same_as: Option<Revision>,
 ) -> Latest {
     let monitor_key = names::monitor_manifest(&desired.pod_name);
     let configmap = snapshot.summary_of(&layout.pod_input);
@@ -240,7 +257,8 @@ fn describe_latest(
             .is_some_and(|configmap| configmap.keys().contains(monitor_key.as_str())),
         is_release: true,
         reads_secret: inputs.any(|input| input.kind == InputKind::Secret),
-        same_as,
+        same_as: None,
+        repeats: None,
         pod: snapshot.pod,
     }
 }

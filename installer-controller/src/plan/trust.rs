@@ -7,10 +7,10 @@
 use std::time::Duration;
 
 use installer_api::Revision;
-use installer_api::resource::{NodeStatus, RevisionPhase};
+use installer_api::resource::{NodeStatus, RevisionPhase, RevisionStatus, Status};
 
 use super::timer::{Clock, Deadline, Timer};
-use super::{Latest, Observed};
+use super::{Latest, Observed, Policy};
 
 #[derive(Default)]
 pub struct Trust {
@@ -54,16 +54,27 @@ impl Trust {
         } else if let Some(entry) = stored
             && entry.phase == RevisionPhase::Stable
         {
-            let stable_for = (clock.now.wall - entry.since)
-                .abs()
-                .to_std()
-                .unwrap_or_default();
-            let left = observed.desired.policy.probation.saturating_sub(stable_for);
+            let left = probation_left(entry, &observed.desired.policy, clock);
             trust.is_on_probation = !left.is_zero();
             trust.probation_left = trust.is_on_probation.then_some(left);
         }
         trust
     }
+}
+
+/// How much is left of the probation of a stable revision.
+pub fn probation_left(entry: &RevisionStatus, policy: &Policy, clock: Clock) -> Duration {
+    let stable_for = (clock.now.wall - entry.since).abs().to_std();
+    policy
+        .probation
+        .saturating_sub(stable_for.unwrap_or_default())
+}
+
+/// Whether `revision` has failed, or was replaced before it had passed its soak.
+pub fn is_unproven(status: &Status, revision: Revision) -> bool {
+    status.revision(revision).is_some_and(|entry| {
+        !matches!(entry.phase, RevisionPhase::Promoted | RevisionPhase::Stable)
+    })
 }
 
 /// A revision from before any phase was recorded gets the benefit of the doubt.

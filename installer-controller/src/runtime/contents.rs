@@ -239,7 +239,7 @@ impl ContentCache {
 fn revisions_in_use<Spec>(desired: &Desired, resource: &Resource<Spec>) -> BTreeSet<Revision> {
     let mut numbers = BTreeSet::from_iter(resource.status.latest());
     numbers.extend(desired.policy.pinned);
-    numbers.extend(resource.status.stable());
+    numbers.extend(resource.status.stable_revisions());
     for node in &resource.status.node_statuses {
         numbers.extend(
             [node.current(), node.target(), node.failed()]

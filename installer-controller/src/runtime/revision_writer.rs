@@ -12,6 +12,7 @@ use kube::core::params::ValidationDirective;
 use kube::core::{ApiResource, ObjectMeta};
 use serde_json::{Value, json};
 
+use super::cache::version;
 use crate::plan::{DegradedCause, Desired, NewRevision};
 
 const TOKEN_SECRET: &str = "kubernetes.io/service-account-token";
@@ -113,7 +114,10 @@ impl RevisionWriter<'_> {
         };
         let snapshot = &self.revision.snapshot;
         let mut writes = Vec::new();
-        for (input, lookup) in &snapshot.inputs {
+        let mut inputs = Vec::from_iter(&snapshot.inputs);
+        inputs
+            .sort_by_key(|(_, lookup)| lookup.summary().map(|summary| version(&summary.metadata)));
+        for (input, lookup) in inputs {
             if snapshot.shared.stored_by(input).is_none() {
                 writes.push(self.write_copy(input, lookup.summary(), &owner, is_repeat));
             } else if is_repeat {
@@ -121,10 +125,13 @@ impl RevisionWriter<'_> {
                     .await?;
             }
         }
-        let copies = stream::iter(writes)
-            .buffer_unordered(CONCURRENCY)
-            .try_collect()
-            .await?;
+        // The input that changed last may be busy. If it has changed again, the other copies would be wasted.
+        let mut copies = Vec::new();
+        if let Some(newest) = writes.pop() {
+            copies.push(newest.await?);
+        }
+        let others = stream::iter(writes.into_iter().rev()).buffer_unordered(CONCURRENCY);
+        copies.extend(others.try_collect::<Vec<_>>().await?);
 
         let ready = json!({
             "metadata": { "resourceVersion": marker.resource_version, "annotations": { annotation::READY: "true" } },

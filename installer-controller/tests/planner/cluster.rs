@@ -47,6 +47,7 @@ pub fn revisions(latest: Revision) -> Revisions {
             is_release: true,
             reads_secret: false,
             same_as: None,
+            repeats: None,
         }),
         next: Next::None,
         is_spec_hidden: false,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use installer_api::protocol::InstallMode;
 use installer_api::resource::RevisionPhase;
 use installer_api::{Revision, Time};
-use installer_controller::plan::{Action, Budget, Plan, PodPhase, WatchGap};
+use installer_controller::plan::{Action, Budget, CheckAnswer, Plan, PodPhase, WatchGap};
 
 use crate::cluster::{Cluster, POD_DEADLINE, mirror, restored_mirror, revisions};
 
@@ -214,4 +214,58 @@ fn revisions_that_never_ran_are_pruned_before_releases() {
     let deleted = [3, 4, 5].map(Action::DeleteRevision);
     cluster.step();
     assert_eq!(cluster.step().actions, deleted);
+}
+
+#[test]
+fn a_quick_second_change_goes_to_the_same_canary() {
+    let mut cluster = with_canary();
+    install_on(&mut cluster, "a", 2);
+    cluster.step();
+    cluster.after(5);
+    cluster.revisions = revisions(3);
+    assert_eq!(cluster.started(), ["a"]);
+}
+
+#[test]
+fn a_revision_that_fails_on_probation_after_it_was_replaced_is_not_stable() {
+    let mut cluster = on_probation();
+    cluster.desired.policy.paused = true;
+    cluster.revisions = revisions(3);
+    crash_loop(&mut cluster, "b");
+    assert_eq!(phase(&cluster, 2), RevisionPhase::Failed);
+    assert_eq!(cluster.status.stable_revision, Some(1));
+}
+
+#[test]
+fn a_healthy_node_asks_its_peers_and_the_operator_before_it_follows_a_rollback() {
+    let mut cluster = on_probation();
+    cluster.desired.policy.peer_port = Some(2380);
+    cluster.node_checks = Some(Default::default());
+    assert_eq!(rolled_back(&crash_loop(&mut cluster, "b")), ["b"]);
+    cluster.end_installers(PodPhase::Succeeded, "");
+    *cluster.mirror("b") = restored_mirror("b", 1, "it crashed");
+    cluster.step();
+    let check = cluster.step().node_checks.remove(0);
+    assert_eq!(cluster.waiting_for("a"), "the operator's check");
+
+    let approval = CheckAnswer {
+        denial: None,
+        answered_at: cluster.elapsed,
+    };
+    cluster.node_checks = Some([(check, approval)].into());
+    assert!(cluster.installs().remove(0).peers.is_some());
+}
+
+#[test]
+fn forced_restarts_do_not_push_releases_out_of_the_history() {
+    let mut cluster = on_probation();
+    cluster.desired.policy.history.succeeded = Some(2);
+    cluster.revisions = revisions(3);
+    cluster.revisions.latest.as_mut().unwrap().repeats = Some(2);
+    for node in ["a", "b", "c"] {
+        install_on(&mut cluster, node, 3);
+    }
+    cluster.step();
+    assert_eq!(cluster.status.original(3), 2);
+    assert_eq!(cluster.after(600).actions, [Action::DeleteRevision(2)]);
 }

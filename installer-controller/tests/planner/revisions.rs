@@ -336,3 +336,49 @@ fn an_input_that_never_rests_gets_a_revision_every_five_minutes() {
         (Next::Create(_), None)
     ));
 }
+
+#[test]
+fn an_input_that_changes_within_a_long_debounce_becomes_busy_too() {
+    let (mut store, debounce) = (Store::new(), &mut Debounce::default());
+    store.desired.policy.debounce = Duration::from_secs(30);
+    let mut nexts =
+        (1..=5).map(|step| store.change(&format!("step {step}"), debounce, step * 20).0);
+    assert_eq!(
+        nexts.position(|next| matches!(next, Next::Create(_))),
+        Some(4)
+    );
+}
+
+#[test]
+fn edits_that_are_far_apart_are_not_busy_while_a_node_lags() {
+    let (mut store, debounce) = (Store::new(), &mut Debounce::default());
+    store.status = serde_json::from_value(
+        json!({"latestAvailableRevision": 1, "nodeStatuses": [{"nodeName": "a"}]}),
+    )
+    .unwrap();
+    for hour in 2..9 {
+        let (next, _) = store.change(&hour.to_string(), debounce, hour * 3600);
+        assert!(matches!(next, Next::Debouncing));
+        store.create();
+    }
+}
+
+#[test]
+fn a_forced_restart_repeats_its_release_and_a_late_revert_returns_to_the_one_before() {
+    let mut store = Store::new();
+    let stable = |revision| json!({"revision": revision, "phase": "Stable", "since": "2027-01-01T00:00:00Z"});
+    store.desired.source = template("web:2");
+    store.create();
+    store.status =
+        serde_json::from_value(json!({"revisionStatuses": [stable(1), stable(2)]})).unwrap();
+    let kinship = |store: &mut Store| {
+        store.create();
+        let latest = store.assess().latest.unwrap();
+        (latest.same_as, latest.repeats)
+    };
+    store.desired.redeploy_reason = "again".into();
+    assert_eq!(kinship(&mut store), (None, Some(2)));
+    store.desired.redeploy_reason.clear();
+    store.desired.source = template("web:1");
+    assert_eq!(kinship(&mut store), (Some(1), Some(1)));
+}

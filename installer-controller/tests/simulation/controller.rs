@@ -55,7 +55,7 @@ enum Step {
 }
 
 /// What revisions are assessed from: the spec, the stored latest and stable revisions, and the watch position.
-type AssessedFrom = (Spec, [Option<Revision>; 2], u64);
+type AssessedFrom = (Spec, (Option<Revision>, Vec<Revision>), u64);
 
 #[derive(Default)]
 pub struct Controller {
@@ -197,7 +197,7 @@ impl Controller {
         let Resource { spec, status } = &*cache.resource;
         let inputs = (
             spec.clone(),
-            [status.latest(), status.stable()],
+            (status.latest(), status.stable_revisions()),
             cache.versions[3],
         );
         if self

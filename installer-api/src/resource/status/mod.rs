@@ -88,6 +88,24 @@ impl Status {
             .then_some(oldest)
     }
 
+    /// The stable revisions, newest first.
+    pub fn stable_revisions(&self) -> Vec<Revision> {
+        if self.revision_statuses.is_empty() {
+            return Vec::from_iter(self.stable());
+        }
+        let entries = self.revision_statuses.iter().rev();
+        let stable = entries.filter(|entry| entry.phase == RevisionPhase::Stable);
+        stable.map(|entry| entry.revision).collect()
+    }
+
+    /// The first revision of the release that `revision` holds.
+    pub fn original(&self, revision: Revision) -> Revision {
+        let entry = self.revision(revision);
+        entry
+            .and_then(|entry| entry.original_revision)
+            .unwrap_or(revision)
+    }
+
     /// The condition of this type.
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.conditions
@@ -157,6 +175,9 @@ pub struct RevisionStatus {
     /// The earlier revision whose pod and files it has, after an undo or a revert.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub same_as: Option<Revision>,
+    /// The first revision of the same release, if this one only repeats it: an undo, a revert or a forced restart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub original_revision: Option<Revision>,
 }
 
 /// How far a revision has got.
