@@ -445,6 +445,11 @@ spec:
                       description: The node on which it failed.
                       nullable: true
                       type: string
+                    originalRevision:
+                      description: "The first revision of the same release, if this one only repeats it: an undo, a revert or a forced restart."
+                      format: int32
+                      nullable: true
+                      type: integer
                     phase:
                       description: "Pending: no node has run it. Canary: it has run, and has not passed its soak. Promoted: it has passed, so every node may get it. Stable: it has also reached every node. Failed: its pod has failed on a node, so no other healthy node gets it."
                       enum:

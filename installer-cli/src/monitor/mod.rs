@@ -194,7 +194,11 @@ impl Args {
     /// `None` means that the live manifest is not the one to watch. After a reboot the time starts again,
     /// since the pod does too.
     async fn watch(&self, paths: &PodPaths, mut progress: Progress) -> Result<Option<Outcome>> {
-        let started = Instant::now();
+        let mut started = Instant::now();
+        if let Some(age) = self.age_if_exited(paths)? {
+            started = started.checked_sub(age).unwrap_or(started);
+            progress.record_first_exit();
+        }
 
         let mut ticks = tokio::time::interval(PROBE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -221,6 +225,21 @@ impl Args {
                 return Ok(Some(outcome));
             }
         }
+    }
+
+    /// The kubelet may start the monitor well after the pod. If that has exited meanwhile, this is its age.
+    fn age_if_exited(&self, paths: &PodPaths) -> Result<Option<Duration>> {
+        let written = pod_logs::modified(&paths.live_manifest());
+        let (Some(pod), Some(written), None) =
+            (self.watched_pod(paths)?, written, self.soak_seconds)
+        else {
+            return Ok(None);
+        };
+        let logs = PodLogs::find(&pod.full_name(), &self.node_name, written)
+            .filter(|logs| logs.restarts() > 0);
+        Ok(logs
+            .and_then(|logs| logs.age())
+            .filter(|age| *age < TIME_TO_START))
     }
 
     /// The caller holds the lock. The manifest is read again, since an install may have come first.

@@ -59,6 +59,11 @@ impl Progress {
         self.exits.excuse(Duration::ZERO);
     }
 
+    /// The pod exited as soon as it had started, which is when time begins.
+    pub fn record_first_exit(&mut self) {
+        self.exits.record(1, Duration::ZERO);
+    }
+
     pub fn is_past_deadline(&self, now: Duration) -> bool {
         now >= self.deadline
     }

@@ -1,7 +1,7 @@
 //! The kubelet's logs of a static pod, at `<namespace>_<name>-<node>_<uid>/<container>/<restart>.log`.
 
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use installer_api::protocol::names::POD_LOG_DIR;
 
@@ -22,6 +22,11 @@ impl PodLogs {
         Some(Self {
             dir: dirs.into_iter().max_by_key(|dir| modified(dir))?,
         })
+    }
+
+    /// How long ago the kubelet first started a container of the pod.
+    pub fn age(&self) -> Option<Duration> {
+        modified(&self.dir)?.elapsed().ok()
     }
 
     /// The most times that any one container has been restarted.

@@ -1,7 +1,7 @@
 //! Which revision `undo` goes back to.
 
 use installer_api::Revision;
-use installer_api::resource::{RevisionPhase, Status};
+use installer_api::resource::RevisionPhase;
 
 use super::Result;
 use super::resource::Resource;
