@@ -499,7 +499,7 @@ fn s32_only_whole_revisions_are_installed_and_old_numbers_are_adopted(scene: &Sc
     let web = Web::rolled_out(scene, json!({}));
     let marker = |revision: i32| format!("configmaps/{}-revision-status-{revision}", web.name);
     scene.secret("key", &[("k", b"v")]);
-    proxy.faults().stall_matching = Some(format!("POST {}", scene.path("secrets")));
+    proxy.faults().stall_matching = Some(format!("PATCH {}", scene.path(&marker(3))));
     web.publish_broken();
     web.await_latest(2);
     web.patch_pod(json!({"volumes": [{"name": "config", "configMap": {"name": web.config_name()}}, {"name": "key", "secret": {"secretName": "key"}}]}));
