@@ -114,6 +114,15 @@ spec:
                 maxLength: 1024
                 nullable: true
                 type: string
+              installPolicy:
+                default: Always
+                description: >-
+                  Always puts the pod on every selected node. ReplaceOnly never puts it on a node
+                  that has no manifest for it.
+                enum:
+                - Always
+                - ReplaceOnly
+                type: string
               manifestName:
                 description: >-
                   The file in the manifest directory, for taking over an existing pod. The
@@ -230,6 +239,13 @@ spec:
                 format: int32
                 minimum: 1.0
                 type: integer
+              renderedVolumes:
+                description: >-
+                  The names of the template's configMap volumes in whose files the variables are
+                  replaced too.
+                items:
+                  type: string
+                type: array
               revisionHistoryLimit:
                 default: 5
                 description: >-
@@ -249,8 +265,7 @@ spec:
               startupMonitor:
                 description: >-
                   Whether the node checks a new pod and falls back by itself, with no API server.
-                  The default is true for a system-node-critical pod on the host network with an
-                  httpGet or tcpSocket probe.
+                  The default is true for a system-node-critical or system-cluster-critical pod.
                 nullable: true
                 type: boolean
               template:
@@ -265,6 +280,65 @@ spec:
                   each from 0 to 1.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              variables:
+                description: >-
+                  Values that differ from node to node. $(NAME) is replaced by the node's value
+                  in any string of the template.
+                items:
+                  description: >-
+                    A value that differs from node to node. It comes from byNode, or else fromNode,
+                    or else the default.
+                  properties:
+                    byNode:
+                      additionalProperties:
+                        type: string
+                      description: The values, by the names of their nodes.
+                      type: object
+                    default:
+                      description: The value for any other node. Without one, such a node gets no revision.
+                      nullable: true
+                      type: string
+                    fromNode:
+                      description: "Where in the Node object the value is: in one field, label or annotation."
+                      nullable: true
+                      oneOf:
+                      - required:
+                        - field
+                      - required:
+                        - label
+                      - required:
+                        - annotation
+                      properties:
+                        annotation:
+                          description: The annotation with this key.
+                          type: string
+                        field:
+                          description: The node's name, or its first address of this type.
+                          enum:
+                          - Name
+                          - InternalIP
+                          - ExternalIP
+                          - Hostname
+                          - InternalDNS
+                          - ExternalDNS
+                          type: string
+                        label:
+                          description: The label with this key.
+                          type: string
+                      type: object
+                    name:
+                      description: $(NAME) stands for its value.
+                      maxLength: 63
+                      pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 200
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               version:
                 description: Copied to status.version once every node runs this spec.
                 maxLength: 256

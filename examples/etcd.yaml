@@ -10,6 +10,11 @@ spec:
   # A dead node still shows Ready for a while, so ask the other members before stopping one.
   peerPort: 2380
   minReadySeconds: 5
+  variables:
+  - name: NODE_NAME
+    fromNode: {field: Name}
+  - name: NODE_IP
+    fromNode: {field: InternalIP}
   template:
     spec:
       hostNetwork: true
@@ -20,18 +25,13 @@ spec:
         - etcd
         - --name=$(NODE_NAME)
         - --data-dir=/data
-        - --listen-client-urls=http://$(HOST_IP):2379
-        - --advertise-client-urls=http://$(HOST_IP):2379
-        - --listen-peer-urls=http://$(HOST_IP):2380
-        - --initial-advertise-peer-urls=http://$(HOST_IP):2380
+        - --listen-client-urls=http://$(NODE_IP):2379
+        - --advertise-client-urls=http://$(NODE_IP):2379
+        - --listen-peer-urls=http://$(NODE_IP):2380
+        - --initial-advertise-peer-urls=http://$(NODE_IP):2380
         - --initial-cluster=node-0=http://192.0.2.10:2380,node-1=http://192.0.2.11:2380,node-2=http://192.0.2.12:2380
         # Once it has formed, change this to "existing", so that an empty node cannot found another.
         - --initial-cluster-state=new
-        env:
-        - name: NODE_NAME
-          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-        - name: HOST_IP
-          valueFrom: {fieldRef: {fieldPath: status.hostIP}}
         readinessProbe:
           httpGet: {path: /health, port: 2379}
           periodSeconds: 1

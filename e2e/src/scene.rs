@@ -138,6 +138,16 @@ impl Scene {
             .run()
     }
 
+    /// `kubectl apply`, in the namespace.
+    #[track_caller]
+    pub fn apply(&self, yaml: &str) {
+        let mut kubectl = self.cluster.command("kubectl");
+        kubectl
+            .args(["apply", "-n", &self.namespace, "-f", "-"])
+            .run_with_input(yaml.as_bytes())
+            .ok();
+    }
+
     /// Every event so far, as `Reason: message`.
     pub fn events(&self) -> Vec<String> {
         let line = |event: &Value| {

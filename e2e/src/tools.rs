@@ -14,13 +14,14 @@ const CLUSTER_BINARIES: [&str; 7] = [
     "kubelet",
     "kubeadm",
 ];
-/// What real kubelets need, each with its Debian package.
-const NODE_BINARIES: [(&str, &str); 6] = [
+/// What real kubelets and their scenarios need, each with its Debian package.
+const NODE_BINARIES: [(&str, &str); 7] = [
     ("containerd", "containerd"),
     ("runc", "runc"),
     ("busybox", "busybox-static"),
     ("ip", "iproute2"),
     ("strace", "strace"),
+    ("keepalived", "keepalived"),
     ("/usr/lib/cni/ptp", "containernetworking-plugins"),
 ];
 

@@ -6,11 +6,14 @@ use std::process::ExitCode;
 
 use installer_api::client::logging::Logging;
 use installer_api::client::signal::termination;
-use installer_api::protocol::{InstallArgs, Report, UninstallArgs};
+use installer_api::protocol::{InstallArgs, ReadArgs, Report, UninstallArgs};
 use installer_api::resource::Reason;
 
 use crate::node::disk::Context;
-use crate::{Installer, cert_syncer, inspect, monitor, prune, restore, termination_message};
+use crate::{
+    Installer, cert_syncer, inspect, monitor, prune, read_manifests, restore, termination_message,
+    uninstall,
+};
 
 /// Installs, inspects and restores revisions of a static pod on this node
 #[derive(clap::Parser)]
@@ -45,8 +48,11 @@ enum Command {
     Inspect(inspect::Args),
     /// Put an earlier revision back; needs no API server
     Restore(restore::Args),
-    /// Remove a StaticPodSet's pod and revisions from this node
+    /// Take a StaticPodSet off this node; a pod that it adopted goes on running
     Uninstall(UninstallArgs),
+    /// Print some static pods' manifests; `kubectl staticpod adopt` runs this
+    #[command(hide = true)]
+    ReadManifests(ReadArgs),
     /// Do nothing until stopped; guard pods run this
     Idle,
     /// Copy this binary, so that it can run in another image to have that image pulled
@@ -100,7 +106,8 @@ impl Command {
             Self::StartupMonitor(args) => args.run(termination_log).await,
             Self::Inspect(args) => args.run(),
             Self::Restore(args) => args.run().await,
-            Self::Uninstall(args) => prune::uninstall(&args).await,
+            Self::Uninstall(args) => uninstall::run(&args, termination_log).await,
+            Self::ReadManifests(args) => read_manifests::run(&args),
             Self::Idle => std::future::pending().await,
             Self::CopySelf { to } => {
                 std::fs::copy("/proc/self/exe", &to).context("write", &to)?;

@@ -13,6 +13,10 @@ mod output;
 
 mod prune;
 
+mod uninstall;
+
+mod read_manifests;
+
 mod restore;
 
 mod monitor;

@@ -1,16 +1,16 @@
-//! Removing revisions from a node: `prune` and `uninstall`.
+//! Removing revisions from a node.
 
 use std::num::ParseIntError;
 use std::path::{Path, PathBuf};
 
 use installer_api::Revision;
 use installer_api::manifest::Manifest;
-use installer_api::protocol::{Layout, UninstallArgs};
+use installer_api::protocol::Layout;
 use installer_api::text;
 
 use crate::Result;
 use crate::node::disk::{self, Context};
-use crate::node::{ManifestChange, ManifestDir, PodPaths, RevisionDir};
+use crate::node::{ManifestDir, PodPaths, RevisionDir};
 
 /// Removes the revision directories whose numbers are `unwanted`, except `spared` and those that a
 /// manifest uses: any that the kubelet reads, or the last good one. The caller holds the lock.
@@ -120,24 +120,6 @@ impl Args {
         })?;
         Ok(String::new())
     }
-}
-
-/// Removes a set's pod and revisions. Manifests that it did not write stay, and so do the backups of
-/// those that it replaced.
-pub async fn uninstall(args: &UninstallArgs) -> Result<String> {
-    let layout =
-        Layout::set(&args.namespace, &args.set).with_manifest_name(args.manifest_name.as_deref());
-    let paths = PodPaths::new(layout, &args.resource_dir, &args.pod_manifest_dir)?;
-    let _lock = paths.lock().await?;
-    let manifests = ManifestDir::read(&paths)?;
-    let change = ManifestChange::new(Vec::new(), &manifests).stage(&paths, &manifests, "")?;
-    change.back_up_unmanaged()?;
-    change.publish()?;
-    disk::remove(&paths.last_good_link())?;
-    disk::remove(&paths.installed_marker())?;
-    disk::remove(&paths.failed_output())?;
-    remove_revisions(&paths, None, |_| true)?;
-    Ok(String::new())
 }
 
 #[cfg(test)]

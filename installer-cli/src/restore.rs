@@ -92,7 +92,16 @@ pub fn fall_back(
             )
         }
         OnFailure::Auto | OnFailure::Fallback => {
-            put_back(paths, &manifests, good, install_id, cause)
+            let restored = good.pod.full_name();
+            put_back(paths, &manifests, good, install_id, cause)?;
+            // The controller looks for the result in a mirror pod of the set's own name.
+            if paths.layout.owner().is_some_and(|owner| owner != restored) {
+                return Err(Report::new(
+                    Reason::OperandFailedFallback,
+                    format!("the pod {restored} is back. {}", cause.message),
+                ));
+            }
+            Ok(())
         }
     }
 }

@@ -16,7 +16,9 @@ pub mod openshift;
 pub use installer_api::client::Api;
 pub use installer_api::client::logging::Logging;
 pub use installer_api::manifest::{Input, Manifest};
-pub use installer_api::resource::{Condition, Event, NodeStatus, OnFailure, Status};
+pub use installer_api::resource::{
+    Condition, Event, FromNode, NodeField, NodeStatus, OnFailure, Status, Variable,
+};
 pub use plan::{Desired, Source};
 pub use runtime::{Controller, Error, Leading, Operator, Options, Resource, RolloutSnapshot};
 

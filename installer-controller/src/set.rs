@@ -2,8 +2,12 @@
 
 use std::time::Duration;
 
-use installer_api::protocol::annotation;
-use installer_api::resource::{BackoffError, DeletionPolicy, StaticPodSet, StaticPodSetSpec};
+use clap::ValueEnum;
+use installer_api::Time;
+use installer_api::protocol::{UninstallMode, annotation};
+use installer_api::resource::{
+    BackoffError, DeletionPolicy, InstallPolicy, StaticPodSet, StaticPodSetSpec,
+};
 use installer_api::text::canonical_number;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::{ApiResource, ParseExpressionError, Selector};
@@ -54,6 +58,8 @@ impl Operator for StaticPodSets {
         let mut desired = Desired::new(namespace, name, source, Selector::default());
         desired.redeploy_reason = spec.force_redeployment_reason.clone().unwrap_or_default();
         desired.version.clone_from(&spec.version);
+        desired.variables.clone_from(&spec.variables);
+        desired.rendered_volumes.clone_from(&spec.rendered_volumes);
         if let Err(error) = parse_fields(spec, &mut desired) {
             desired.invalid = Some(error.to_string());
         }
@@ -83,6 +89,15 @@ impl Operator for StaticPodSets {
             failed: Some(1),
         };
         policy.uninstall = spec.deletion_policy == DeletionPolicy::Remove;
+        policy.replace_only = spec.install_policy == InstallPolicy::ReplaceOnly;
+        policy.release = annotation(annotation::RELEASE)
+            .and_then(|mode| UninstallMode::from_str(mode, true).ok())
+            .filter(|mode| *mode != UninstallMode::Remove);
+        if annotation(annotation::ADOPT).is_some() {
+            let created = metadata.creation_timestamp.as_ref();
+            policy.adopted_at =
+                created.and_then(|time| Time::from_timestamp(time.0.as_second(), 0));
+        }
         policy.retry_through = annotation(annotation::RETRY).and_then(|time| time.parse().ok());
         policy.overwrite =
             annotation(annotation::OVERWRITE).and_then(|revision| canonical_number(revision));

@@ -1,5 +1,6 @@
 //! Scenarios on a real cluster, each in a namespace of its own. S-numbers are in `docs/guarantees.md`.
 
+mod adoption;
 mod availability;
 mod broken_api;
 mod cert_syncer;
@@ -10,6 +11,7 @@ mod drop_in;
 mod files;
 mod format_1;
 mod lease;
+mod leaving;
 mod node_root;
 mod openshift;
 mod operands;
@@ -19,6 +21,7 @@ mod revisions;
 mod rollout;
 mod status;
 mod takeover;
+mod variables;
 
 use std::sync::Mutex;
 
@@ -96,6 +99,9 @@ fn main() {
     let modules = [
         releases::all,
         operands::all,
+        adoption::all,
+        leaving::all,
+        variables::all,
         lease::all,
         availability::all,
         broken_api::all,

@@ -21,14 +21,23 @@ crate::scenarios! {
     Alone kubeadms_scheduler_is_adopted_changed_broken_and_undone,
 }
 
-fn image_of(binary: &str, name: &str) -> Vec<u8> {
+pub fn image_of(binary: &str, name: &str) -> Vec<u8> {
     Image::busybox()
         .with(&tools::find(binary).unwrap())
         .archive(&[name], &[])
 }
 
+pub fn apply_example(scene: &Scene, name: &str) {
+    let text = std::fs::read_to_string(tools::workspace().join("examples").join(name)).unwrap();
+    scene.apply(
+        &text
+            .replace("image: example.com/", "image: localhost/")
+            .replace("192.0.2.", "10.77.0."),
+    );
+}
+
 /// Runs `work` while `beside` runs again and again.
-fn while_repeating(beside: impl Fn() + Sync, work: impl FnOnce()) {
+pub fn while_repeating(beside: impl Fn() + Sync, work: impl FnOnce()) {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
@@ -59,19 +68,8 @@ fn set_extra_flag(set: &Web, flag: &str) {
 fn etcd_keeps_quorum_and_every_write(scene: &Scene) {
     let (cluster, _controller) = (scene.cluster, scene.controller());
     cluster.load(&image_of("etcd", "localhost/etcd:3"));
-    let apply_example = |name: &str| {
-        let text = std::fs::read_to_string(tools::workspace().join("examples").join(name)).unwrap();
-        let text = text
-            .replace("example.com/", "localhost/")
-            .replace("192.0.2.", "10.77.0.");
-        cluster
-            .command("kubectl")
-            .args(["apply", "-n", &scene.namespace, "-f", "-"])
-            .run_with_input(text.as_bytes())
-            .ok();
-    };
-    apply_example("etcd.yaml");
-    apply_example("node-proxy.yaml");
+    apply_example(scene, "etcd.yaml");
+    apply_example(scene, "node-proxy.yaml");
     let etcd = Web::new(scene, "etcd");
     etcd.await_revision(1);
     Web::new(scene, "node-proxy").await_revision(1);
@@ -316,17 +314,12 @@ fn kubeadms_scheduler_is_adopted_changed_broken_and_undone(scene: &Scene) {
             .ok()
     };
     while_repeating(schedule_a_pod, || {
-        let set = cluster
-            .command("kubectl")
-            .args(["staticpod", "adopt"])
-            .args(cluster.nodes.iter().map(|node| manifest(node)))
-            .run()
-            .ok();
-        cluster
-            .command("kubectl")
-            .args(["apply", "-f", "-"])
-            .run_with_input(set.as_bytes())
-            .ok();
+        let image = format!("--image={}", e2e::image::INSTALLER);
+        system.apply(
+            &system
+                .kubectl(&["staticpod", "adopt", "kube-scheduler", &image])
+                .ok(),
+        );
         // The default for kubeadm's liveness probe would be 165 s.
         scheduler.patch(json!({"canary": {"soakSeconds": 10}}));
         watch();
@@ -335,6 +328,7 @@ fn kubeadms_scheduler_is_adopted_changed_broken_and_undone(scene: &Scene) {
             std::fs::read(kept.join(&crate::node_root::visible(&kept)[0])).unwrap(),
             original
         );
+        assert_eq!(std::fs::read(manifest("node-0")).unwrap(), original);
         // Two at a time from here on, which keeps the test short.
         scheduler.patch(json!({"maxUnavailable": 2}));
         set_extra_flag(&scheduler, "--v=3");

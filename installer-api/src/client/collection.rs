@@ -21,7 +21,6 @@ use super::{Api, ApiError, ApiFailure};
 const FIELD_MANAGER: &str = "installer-controller";
 const METADATA_ONLY: &str =
     "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
-const TABLE: &str = "application/json;as=Table;g=meta.k8s.io;v=v1";
 
 type Built = Result<http::Request<Vec<u8>>, request::Error>;
 
@@ -70,14 +69,6 @@ impl<K> Collection<K> {
             .flatten()
             .map(|item| item.metadata)
             .collect())
-    }
-
-    /// Lists the objects as the table that `kubectl get -o wide` shows.
-    pub async fn table<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
-        let request = http::Request::get(format!("{}?includeObject=None", self.requests.url_path));
-        let request = request.header(header::ACCEPT, TABLE).body(Vec::new());
-        self.send(request.map_err(request::Error::BuildRequest))
-            .await
     }
 
     /// Sends a JSON merge patch. A `metadata.resourceVersion` in it is a precondition.
@@ -196,8 +187,11 @@ impl<K: Serialize> Collection<K> {
         let request = http::Request::post(uri).header(header::CONTENT_TYPE, "application/json");
         let request = to_json(object)
             .and_then(|body| request.body(body).map_err(request::Error::BuildRequest));
-        self.send_for_metadata(request).await?;
-        Ok(())
+        match self.send_for_metadata(request).await {
+            // The API server finds that a name is taken only after the object has passed validation.
+            Err(error) if !error.is_conflict() => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Replaces an object. Its `metadata.resourceVersion` is a precondition.

@@ -48,12 +48,24 @@ fn read(bytes: &[u8], duplicates: DuplicateKeyPolicy) -> Result<Vec<Value>, Mani
             enforce_alias_anchor_ratio: false,
         },
     };
-    let documents: Vec<Value> = serde_saphyr::from_slice_multiple_with_options(bytes, options)
-        .map_err(|error| ManifestError::Syntax(one_line(&error.to_string(), 200)))?;
+    let documents: Vec<Value> =
+        serde_saphyr::from_slice_multiple_with_options(bytes, options).map_err(syntax_error)?;
     Ok(documents
         .into_iter()
         .filter(|document| !document.is_null())
         .collect())
+}
+
+fn syntax_error(error: serde_saphyr::Error) -> ManifestError {
+    // The parser's own message for this one gives advice about its options.
+    if let serde_saphyr::Error::DuplicateMappingKey { key, location, .. } = &error {
+        return ManifestError::Syntax(format!(
+            "the key {:?} at line {} is a duplicate; the kubelet uses only the last one, so delete the other",
+            one_line(key.as_deref().unwrap_or_default(), 100),
+            location.line()
+        ));
+    }
+    ManifestError::Syntax(one_line(&error.to_string(), 200))
 }
 
 /// Each value in JSON but the outermost follows a comma or an opening bracket that is outside any string.
@@ -81,6 +93,14 @@ pub fn to_yaml(value: &Value) -> String {
 /// The items of a list, or none if it is anything else.
 pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The items of the list `key` of `parent`, to change them. There are none if it is anything else.
+pub fn items_mut<'a>(parent: &'a mut Value, key: &str) -> &'a mut [Value] {
+    match parent.get_mut(key) {
+        Some(Value::Array(items)) => items,
+        _ => &mut [],
+    }
 }
 
 /// The paths at which two values differ. It returns no value, which may be private.

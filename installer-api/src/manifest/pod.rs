@@ -3,11 +3,12 @@
 //! It stays a JSON value, because a typed Pod drops the fields that it does not know.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
-use super::{ManifestError, documents, items, references, validation};
+use super::{ManifestError, documents, items, items_mut, references, validation};
 use crate::text::object_name;
 
 /// How long a pod may take to stop, unless it says otherwise.
@@ -209,6 +210,26 @@ impl Manifest {
         if let Some(metadata) = self.0["metadata"].as_object_mut() {
             metadata.remove("uid");
         }
+    }
+
+    /// The pod with `address` in each variable that would get the node's address from the kubelet.
+    ///
+    /// A kubelet with an external cloud provider learns that address from the API server. After a power cut
+    /// it would never start a pod that the API server needs.
+    pub fn with_literal_address(mut self, address: IpAddr) -> Self {
+        let spec = &mut self.0["spec"];
+        let is_on_host_network = spec["hostNetwork"] == true;
+        for list in ["initContainers", "containers"] {
+            for container in items_mut(spec, list) {
+                for variable in items_mut(container, "env") {
+                    let field = &variable["valueFrom"]["fieldRef"]["fieldPath"];
+                    if field == "status.hostIP" || (is_on_host_network && field == "status.podIP") {
+                        *variable = json!({"name": variable["name"], "value": address});
+                    }
+                }
+            }
+        }
+        self
     }
 
     /// The manifest of a set's static pod, from its template.

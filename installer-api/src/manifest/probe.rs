@@ -11,7 +11,7 @@ pub struct Probe {
     pub host: Option<String>,
     /// The port.
     pub port: u16,
-    /// The request, for an `httpGet` probe.
+    /// The request, for an `httpGet` probe. Of a `grpc` probe, only the connection is made.
     pub http: Option<HttpGet>,
 }
 
@@ -52,7 +52,7 @@ impl Probe {
                 .map(str::to_owned)
         };
         let get = probe.get("httpGet");
-        let target = get.or(probe.get("tcpSocket"))?;
+        let target = get.or(probe.get("tcpSocket")).or(probe.get("grpc"))?;
         let port = match &target["port"] {
             name @ Value::String(_) => &items(&container["ports"])
                 .iter()

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Input, InputKind, Manifest, ManifestError, items, references};
+use super::{Input, InputKind, Manifest, ManifestError, items, items_mut, references};
 use crate::text::{file_name, object_name};
 
 /// The most ConfigMaps and Secrets that one template may mount.
@@ -173,13 +173,6 @@ fn normalize(path: &str) -> PathBuf {
     path.split('/').filter(|part| *part != ".").collect()
 }
 
-fn entries_mut<'a>(parent: &'a mut Value, list: &str) -> &'a mut [Value] {
-    match parent.get_mut(list) {
-        Some(Value::Array(entries)) => entries,
-        _ => &mut [],
-    }
-}
-
 impl Manifest {
     /// The pod as the kubelet will see it: each of `volumes` is mounted read-only from its own
     /// directory below `dir`.
@@ -189,7 +182,7 @@ impl Manifest {
             .iter()
             .any(|volume| volume.input.kind == InputKind::Secret);
         let pod = self.edit(|pod| {
-            for entry in entries_mut(&mut pod["spec"], "volumes") {
+            for entry in items_mut(&mut pod["spec"], "volumes") {
                 if let Some(Volume { name, .. }) = find(entry) {
                     let path = dir.join(name).display().to_string();
                     *entry =
@@ -197,8 +190,8 @@ impl Manifest {
                 }
             }
             for list in ["initContainers", "containers"] {
-                for container in entries_mut(&mut pod["spec"], list) {
-                    for mount in entries_mut(container, "volumeMounts") {
+                for container in items_mut(&mut pod["spec"], list) {
+                    for mount in items_mut(container, "volumeMounts") {
                         if find(mount).is_some() {
                             mount["readOnly"] = true.into();
                         }

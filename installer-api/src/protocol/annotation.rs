@@ -26,6 +26,8 @@ pub const RETRY: &str = "staticpod.dev/retry";
 pub const OVERWRITE: &str = "staticpod.dev/overwrite";
 /// On a set: a comma-separated list of the digests of manifests that it may replace.
 pub const ADOPT: &str = "staticpod.dev/adopt";
+/// On a set: an [`UninstallMode`](super::UninstallMode), in which it is to hand its pods back to their nodes.
+pub const RELEASE: &str = "staticpod.dev/release";
 /// On a revision's status ConfigMap: `"false"` until all its copies exist.
 pub const READY: &str = "operator.openshift.io/revision-ready";
 /// On a restored manifest: the revision that failed.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{InstallRequest, Layout, REQUEST_VARIABLE, go_duration, names, optional_path};
 use crate::Revision;
@@ -217,6 +217,18 @@ impl InstallArgs {
     }
 }
 
+/// What becomes of a set's pod when the set leaves a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum UninstallMode {
+    /// Stop it
+    Remove,
+    /// Leave it running, with the files that it mounts
+    Keep,
+    /// Put back the manifest that the set adopted, if there is one, and otherwise keep the pod
+    Restore,
+}
+
 /// What to remove from a node.
 #[derive(Clone, Debug, PartialEq, Serialize, clap::Args)]
 #[serde(rename_all = "kebab-case")]
@@ -227,6 +239,9 @@ pub struct UninstallArgs {
     /// Its namespace
     #[arg(long, value_parser = text::object_name)]
     pub namespace: String,
+    /// What becomes of the pod [default: keep if the set adopted it, or else remove]
+    #[arg(long, value_enum)]
+    pub mode: Option<UninstallMode>,
     /// The set's own directory of revisions
     #[arg(long, value_name = "DIR")]
     pub resource_dir: PathBuf,

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use super::Variables;
 use super::names::{self, Names, POD_KEY};
 use crate::Revision;
 use crate::manifest::{Input, Manifest, ManifestError, Volume};
@@ -54,6 +55,8 @@ pub struct LayoutRules {
     /// A node that already runs a revision's pod and files is not restarted. In library-go's layout,
     /// the revision's number is part of the pod.
     pub keeps_unchanged_pods: bool,
+    /// A revision may hold variables. library-go has its three placeholders instead.
+    pub has_variables: bool,
     /// History limits also count back from each node's own revisions, and not only from the latest.
     pub keeps_history_per_node: bool,
     /// The installer records an event for its own outcome. Otherwise only the controller does.
@@ -74,6 +77,7 @@ const SET: LayoutRules = LayoutRules {
     copies_metadata: false,
     shares_copies: true,
     keeps_unchanged_pods: true,
+    has_variables: true,
     keeps_history_per_node: false,
     installer_records_outcome: false,
     hashes_directory_names: true,
@@ -89,6 +93,7 @@ const LIBRARY_GO: LayoutRules = LayoutRules {
     copies_metadata: true,
     shares_copies: false,
     keeps_unchanged_pods: false,
+    has_variables: false,
     keeps_history_per_node: true,
     installer_records_outcome: true,
     hashes_directory_names: false,
@@ -212,6 +217,15 @@ impl Layout {
         }
     }
 
+    /// A revision's variables, from the text that its pod's ConfigMap has for them.
+    pub fn variables(&self, text: Option<&str>) -> Result<Variables, ManifestError> {
+        match text.filter(|_| self.rules.has_variables) {
+            Some(text) => serde_json::from_str(text)
+                .map_err(|error| ManifestError::field(names::VARIABLES_KEY, error)),
+            None => Ok(Variables::default()),
+        }
+    }
+
     /// The volumes of `pod` that the installer fills from inputs.
     pub fn volumes(&self, pod: &Manifest) -> Result<Vec<Volume>, ManifestError> {
         match &self.format {
@@ -222,7 +236,7 @@ impl Layout {
 
     /// `pod` as the kubelet gets it, with its volumes mounted from below `volumes_dir`. In library-go's
     /// layout, the operator has done all that itself.
-    pub fn render(
+    pub fn mount_volumes(
         &self,
         pod: Manifest,
         revision: Revision,
@@ -240,7 +254,7 @@ impl Layout {
 
     /// `pod` as some node would get it, for validation.
     pub fn example_manifest(&self, pod: &Manifest) -> Result<Manifest, ManifestError> {
-        self.render(pod.clone(), 1, names::RESOURCE_DIR.as_ref())
+        self.mount_volumes(pod.clone(), 1, names::RESOURCE_DIR.as_ref())
     }
 
     /// The inputs that the operator lists. The installer writes each to a directory of its own.

@@ -15,6 +15,8 @@ pub const INSTALLER_BINARY: &str = "installer-cli";
 pub const POD_KEY: &str = "pod.yaml";
 /// The key of the pod's ConfigMap whose change restarts the pod.
 pub const REDEPLOY_KEY: &str = "forceRedeploymentReason";
+/// The key of a set's pod ConfigMap that holds its [`Variables`](super::Variables).
+pub const VARIABLES_KEY: &str = "variables.json";
 /// The static pod's label that holds its revision.
 pub const REVISION_LABEL: &str = "revision";
 /// On a set's objects and static pod: the set's name.

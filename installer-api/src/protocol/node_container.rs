@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use k8s_openapi::api::core::v1::{
-    Capabilities, Container, HostPathVolumeSource, ResourceRequirements, SELinuxOptions,
-    SecurityContext, Volume, VolumeMount,
+    Capabilities, Container, HostPathVolumeSource, PodSpec, ResourceRequirements, SELinuxOptions,
+    SecurityContext, Toleration, Volume, VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
@@ -44,6 +44,25 @@ pub fn node_container(image: &str, verb: &str, cpu: &str, memory: &str) -> Conta
             ..SecurityContext::default()
         }),
         ..Container::default()
+    }
+}
+
+/// A pod that runs `container` once on `node`, whatever state the node is in.
+pub fn node_pod_spec(node: &str, container: Container, mounts: &[HostMount]) -> PodSpec {
+    PodSpec {
+        node_name: Some(node.into()),
+        // The pod network may itself depend on the static pod.
+        host_network: Some(true),
+        restart_policy: Some("Never".into()),
+        priority_class_name: Some("system-node-critical".into()),
+        tolerations: Some(vec![Toleration {
+            operator: Some("Exists".into()),
+            ..Toleration::default()
+        }]),
+        enable_service_links: Some(false),
+        containers: vec![container],
+        volumes: Some(mounts.iter().map(HostMount::volume).collect()),
+        ..PodSpec::default()
     }
 }
 

@@ -7,6 +7,9 @@ use std::sync::Arc;
 use crate::resource::Reason;
 use crate::text::one_line;
 
+/// What a report with [`Reason::Unchanged`] has in place of a digest, if no installer wrote the manifest.
+pub const UNMANAGED: &str = "unmanaged";
+
 /// A failure on a node, written as `Reason: message`.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}: {message}")]

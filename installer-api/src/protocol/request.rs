@@ -63,13 +63,26 @@ impl fmt::Display for InstallId {
 pub enum InstallMode {
     /// Install the revision, over whatever runs.
     Install,
-    /// Install the revision, unless the node has a manifest. It stops no pod, so it needs no slot.
+    /// Install the revision, unless the node has a manifest. One that has the same pod is kept. This stops no pod, so it needs no slot.
     FirstInstall,
     /// The revision has failed: put the last good manifest back.
     Restore {
         /// How the revision failed.
         cause: String,
     },
+}
+
+/// What to do, before a set's first install on a node, with a manifest for its pod that was never adopted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum UnknownManifest {
+    /// The set was written by hand, to replace whatever is there.
+    #[default]
+    Replace,
+    /// The node has joined since the set was adopted.
+    ReplaceIfSameImages,
+    /// The node was there when the set was adopted, so its manifest has changed since, or was left out.
+    Leave,
 }
 
 /// The other nodes' pods, which the installer connects to just before it replaces the manifest.
@@ -135,6 +148,17 @@ pub struct InstallRequest {
     pub overwrite: bool,
     /// Digests of changed manifests that the admin has adopted.
     pub adopted: Vec<String>,
+    /// What to do with any other manifest for the pod.
+    #[serde(default)]
+    pub unknown_manifest: UnknownManifest,
+    /// Write no manifest where there is none.
+    #[serde(default)]
+    pub replace_only: bool,
+    /// The sets that are known to have left this node, each as `namespace/name`. Their manifest may be replaced.
+    #[serde(default)]
+    pub former_owners: Vec<String>,
+    /// The node's address, to be written in place of the downward API's.
+    pub literal_address: Option<IpAddr>,
 }
 
 #[derive(Serialize, Deserialize)]

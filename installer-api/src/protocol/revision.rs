@@ -6,10 +6,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use kube::core::ObjectMeta;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::names::{POD_KEY, REDEPLOY_KEY};
-use super::{Layout, SharedCopies, Summary, annotation};
+use super::names::{POD_KEY, REDEPLOY_KEY, VARIABLES_KEY};
+use super::{Layout, SharedCopies, Summary, Variables, annotation};
 use crate::Revision;
 use crate::manifest::{Content, Input, InputKind, Manifest, ManifestError};
 
@@ -89,8 +89,10 @@ pub enum SnapshotError {
 /// A pod with all its inputs: either a stored revision, or what the next one would hold.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Snapshot {
-    /// The pod, before its volumes are mounted from a node's disk.
+    /// The pod, before it has a node's values and its volumes are mounted from that node's disk.
     pub pod: Manifest,
+    /// Its variables.
+    pub variables: Arc<Variables>,
     /// Each input, the pod's own ConfigMap included.
     pub inputs: BTreeMap<Input, Lookup>,
     /// The inputs whose copies were stored by earlier revisions.
@@ -161,6 +163,12 @@ impl Snapshot {
         // Any revision and node will do here, since the result is only validated.
         let pod = Manifest::parse(layout.substitute(text, 1, "node").as_bytes())?;
 
+        let variables = layout.variables(
+            configmap
+                .summary()
+                .and_then(|summary| summary.pod_text(VARIABLES_KEY)),
+        )?;
+
         // Read every input before failing on one, so that a caller can fetch them all in one round.
         let mut inputs = BTreeMap::new();
         for input in layout.inputs(&pod)? {
@@ -175,6 +183,7 @@ impl Snapshot {
         inputs.insert(pod_input, configmap);
         Ok(Self {
             pod,
+            variables: Arc::new(variables),
             inputs,
             shared: SharedCopies::default(),
         })
@@ -192,6 +201,28 @@ impl Snapshot {
             // because the operator that renders the ConfigMap may set it.
             Arc::make_mut(configmap).set_pod_text(REDEPLOY_KEY, None);
         }
+    }
+
+    /// Puts `variables` in the pod's ConfigMap, so that a change of any node's value makes a revision.
+    pub fn set_variables(&mut self, layout: &Layout, variables: Arc<Variables>) {
+        if let Some(Lookup::Found(configmap)) = self.inputs.get_mut(&layout.pod_input)
+            && variables != self.variables
+        {
+            let text = (!variables.definitions.is_empty()).then(|| json!(*variables).to_string());
+            Arc::make_mut(configmap).set_pod_text(VARIABLES_KEY, text.as_deref());
+            self.variables = variables;
+        }
+    }
+
+    /// Whether the two are known to have the same pod and inputs, whatever their variables.
+    pub fn is_same_but_for_variables(&self, layout: &Layout, other: &Self) -> bool {
+        let [left, right] = [self, other].map(|snapshot| {
+            let mut snapshot = snapshot.clone();
+            snapshot.set_variables(layout, Arc::default());
+            snapshot
+        });
+        let is_known = left.unreadable_input().is_none() && right.unreadable_input().is_none();
+        is_known && left.changes_since(Some(&right)).is_empty()
     }
 
     /// What the object behind `input` holds, whether the snapshot has it as optional or as required.

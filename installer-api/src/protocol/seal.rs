@@ -1,5 +1,7 @@
 //! The annotations by which an installer's manifest is recognized later.
 
+use serde_json::{Value, json};
+
 use super::{annotation, names};
 use crate::Revision;
 use crate::manifest::Manifest;
@@ -23,6 +25,20 @@ impl Manifest {
     /// Whether our installer wrote it, and nobody has changed it since.
     pub fn is_sealed(&self) -> bool {
         self.annotation(annotation::DIGEST) == Some(&self.digest())
+    }
+
+    /// The mirror pod that it would have on `node`, under a name of its own, for the API server to validate.
+    pub fn to_dry_run(&self, node: &str) -> Value {
+        let mut pod = self.clone();
+        pod.set_annotation(annotation::MIRROR, "dry-run");
+        let mut pod = pod.into_value();
+        pod["metadata"] = json!({
+            "name": format!("{}-dry-run", self.name()),
+            "labels": pod["metadata"]["labels"],
+            "annotations": pod["metadata"]["annotations"],
+        });
+        pod["spec"]["nodeName"] = node.into();
+        pod
     }
 
     /// Adds the install ID and the digest, and returns the bytes to write.

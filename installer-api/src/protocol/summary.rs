@@ -7,7 +7,7 @@ use kube::core::ObjectMeta;
 use ring::digest::{SHA256, digest};
 
 use super::annotation;
-use super::names::{POD_KEY, REDEPLOY_KEY};
+use super::names::{POD_KEY, REDEPLOY_KEY, VARIABLES_KEY};
 use crate::manifest::Content;
 
 /// Enough of a ConfigMap or Secret to compare it with another. `Debug` shows the keys alone.
@@ -15,7 +15,7 @@ use crate::manifest::Content;
 pub struct Summary {
     /// Its name, UID, version and owners, and the annotations that describe a revision.
     pub metadata: ObjectMeta,
-    /// The text of a ConfigMap's `pod.yaml` and `forceRedeploymentReason`, by key.
+    /// The text of a ConfigMap's `pod.yaml`, `forceRedeploymentReason` and `variables.json`, by key.
     pod_text: BTreeMap<String, String>,
     /// The SHA-256 of each key's value. They stay in memory, since a hash lets anyone test guesses at a Secret.
     digests: BTreeMap<String, Vec<u8>>,
@@ -40,7 +40,7 @@ impl From<&Content> for Summary {
         for (key, bytes) in content.files() {
             summary.digests.insert(key.into(), sha256(bytes));
         }
-        for key in [POD_KEY, REDEPLOY_KEY] {
+        for key in [POD_KEY, REDEPLOY_KEY, VARIABLES_KEY] {
             if let Some(text) = content.text.get(key) {
                 summary.pod_text.insert(key.into(), text.clone());
             }
@@ -59,12 +59,12 @@ impl Summary {
         self.digests.keys().map(String::as_str).collect()
     }
 
-    /// The text of `pod.yaml` or of `forceRedeploymentReason`. No other key's is kept.
+    /// The text of `pod.yaml`, `forceRedeploymentReason` or `variables.json`. No other key's is kept.
     pub fn pod_text(&self, key: &str) -> Option<&str> {
         self.pod_text.get(key).map(String::as_str)
     }
 
-    /// Sets or removes one of those two keys.
+    /// Sets or removes one of those keys.
     pub(super) fn set_pod_text(&mut self, key: &str, text: Option<&str>) {
         self.pod_text.remove(key);
         self.digests.remove(key);
@@ -78,6 +78,7 @@ impl Summary {
     /// object has changed since.
     pub fn content_from(&self, mut source: Content) -> Option<Content> {
         source.text.remove(REDEPLOY_KEY);
+        source.text.remove(VARIABLES_KEY);
         source.text.extend(self.pod_text.clone());
         (Self::from(&source).digests == self.digests).then_some(source)
     }

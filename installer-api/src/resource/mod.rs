@@ -5,11 +5,14 @@ mod openshift;
 mod reason;
 mod set;
 mod status;
+mod variable;
 
 pub use self::event::Event;
 pub use self::openshift::OperatorKind;
 pub use self::reason::Reason;
 pub use self::set::{
-    Backoff, BackoffError, Canary, DeletionPolicy, OnFailure, StaticPodSet, StaticPodSetSpec, crd,
+    Backoff, BackoffError, Canary, DeletionPolicy, InstallPolicy, OnFailure, StaticPodSet,
+    StaticPodSetSpec, crd,
 };
 pub use self::status::{Condition, NodeStatus, RevisionPhase, RevisionStatus, Status};
+pub use self::variable::{FromNode, NodeField, Variable};

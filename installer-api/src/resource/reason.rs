@@ -33,6 +33,8 @@ pub enum Reason {
     OperandMissing,
     /// The node had finished with a revision that has since failed, here or on another node, and is to fall back.
     RollbackPending,
+    /// The set may only replace a manifest, and the node has none.
+    ManifestMissing,
     /// Not a failure: the node already runs the revision's pod and files. The installer's message is the
     /// digest of the manifest that it left in place.
     Unchanged,

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::Status;
+use super::{Status, Variable};
 use crate::Revision;
 use crate::text::{DurationError, duration};
 
@@ -35,6 +35,13 @@ pub struct StaticPodSetSpec {
     /// The pod, as in a DaemonSet. Its configMap and secret volumes are copied with each revision and mounted from the node's disk. It may refer to no other API object.
     #[schemars(schema_with = "free_form")]
     pub template: Map<String, Value>,
+    /// Values that differ from node to node. $(NAME) is replaced by the node's value in any string of the template.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 200), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub variables: Vec<Variable>,
+    /// The names of the template's configMap volumes in whose files the variables are replaced too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rendered_volumes: Vec<String>,
     /// How many nodes may be unavailable at once: a number, or a percentage, which rounds down to no less than 1.
     #[serde(default = "one")]
     #[schemars(extend("x-kubernetes-validations" = [{
@@ -64,7 +71,7 @@ pub struct StaticPodSetSpec {
     /// What a node does when its new pod crashes again and again, is refused by the kubelet or misses the deadline. Fallback returns to the last good revision, and Halt leaves the pod. Auto falls back, unless an image changed and the pod has a writable hostPath.
     #[serde(default)]
     pub on_failure: OnFailure,
-    /// Whether the node checks a new pod and falls back by itself, with no API server. The default is true for a system-node-critical pod on the host network with an httpGet or tcpSocket probe.
+    /// Whether the node checks a new pod and falls back by itself, with no API server. The default is true for a system-node-critical or system-cluster-critical pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub startup_monitor: Option<bool>,
     /// A port of the pod on each node's address. Just before it replaces a pod, the installer connects to the others, and gives way if too many are down.
@@ -100,6 +107,9 @@ pub struct StaticPodSetSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 200), regex(pattern = r"^[A-Za-z0-9_][A-Za-z0-9._-]*$"))]
     pub manifest_name: Option<String>,
+    /// Always puts the pod on every selected node. ReplaceOnly never puts it on a node that has no manifest for it.
+    #[serde(default)]
+    pub install_policy: InstallPolicy,
     /// What happens on a node when the set is deleted or the node stops matching. Orphan leaves the pod running, and Remove uninstalls it.
     #[serde(default)]
     pub deletion_policy: DeletionPolicy,
@@ -133,6 +143,18 @@ pub enum OnFailure {
     Auto,
     Fallback,
     Halt,
+}
+
+/// Whether a node that has no manifest for the pod gets one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[allow(
+    missing_docs,
+    reason = "docs on variants would replace the field's description in the CRD"
+)]
+pub enum InstallPolicy {
+    #[default]
+    Always,
+    ReplaceOnly,
 }
 
 /// What happens on a node that leaves its set.

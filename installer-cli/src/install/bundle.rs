@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use installer_api::manifest::{Content, Input, Manifest, ManifestError, Volume};
-use installer_api::protocol::names::{self, POD_KEY, REDEPLOY_KEY};
+use installer_api::manifest::{
+    Content, Input, Manifest, ManifestError, Values, Volume, substitute,
+};
+use installer_api::protocol::names::{self, POD_KEY, REDEPLOY_KEY, VARIABLES_KEY};
 use installer_api::protocol::{InstallArgs, Report, annotation};
 use installer_api::resource::Reason;
 use installer_api::text::{manifest_name, short_hash};
@@ -82,6 +84,9 @@ impl PodConfigMap<'_> {
 pub struct BundleBuilder<'a> {
     configmap: &'a PodConfigMap<'a>,
     pod: Manifest,
+    /// The node's values, and the volumes in whose files they are replaced.
+    values: Values,
+    rendered_volumes: Vec<String>,
     volumes: Vec<Volume>,
     files: Tree,
     input_uids: Vec<Option<String>>,
@@ -91,12 +96,25 @@ impl<'a> BundleBuilder<'a> {
     /// `pod` is the ConfigMap's `pod.yaml`.
     pub fn new(configmap: &'a PodConfigMap, pod: Manifest) -> Result<Self> {
         let layout = &configmap.paths.layout;
+        let text = configmap
+            .content
+            .text
+            .get(VARIABLES_KEY)
+            .map(String::as_str);
+        let variables = layout
+            .variables(text)
+            .map_err(|error| configmap.invalid(VARIABLES_KEY, error))?;
+        let node = &configmap.args.node_name;
+        let unrenderable = |error| Report::from_error(Reason::InvalidManifest, error);
+        let pod = variables.render(&pod, node).map_err(unrenderable)?;
         let mut files = Tree::new(&configmap.paths.resource_dir);
         files.group = layout.file_group(&pod);
         Ok(Self {
             volumes: layout
                 .volumes(&pod)
                 .map_err(|error| configmap.invalid(POD_KEY, error))?,
+            values: variables.values(node).map_err(unrenderable)?,
+            rendered_volumes: variables.rendered_volumes,
             configmap,
             pod,
             files,
@@ -121,7 +139,7 @@ impl<'a> BundleBuilder<'a> {
             )?;
         }
 
-        let values = content.map(Content::files).unwrap_or_default();
+        let by_key = content.map(Content::files).unwrap_or_default();
         let group_bits = if self.files.group.is_some() { 0o440 } else { 0 };
         for volume in self
             .volumes
@@ -130,11 +148,21 @@ impl<'a> BundleBuilder<'a> {
         {
             let volume_dir = Path::new("volumes").join(&volume.name);
             self.files.add_dir(&volume_dir);
-            let files = volume.files(&values.keys().copied().collect());
+            let files = volume.files(&by_key.keys().copied().collect());
             for (path, (key, mode)) in files.map_err(|error| configmap.invalid(POD_KEY, error))? {
-                let bytes = values.get(key).copied().unwrap_or_default();
-                self.files
-                    .add_file(volume_dir.join(path), bytes, mode | group_bits)?;
+                let text = content.and_then(|content| content.text.get(key));
+                let rendered = text
+                    .filter(|_| self.rendered_volumes.contains(&volume.name))
+                    .map(|text| substitute(text, &self.values));
+                let bytes = rendered
+                    .as_ref()
+                    .map(String::as_bytes)
+                    .or(by_key.get(key).copied());
+                self.files.add_file(
+                    volume_dir.join(path),
+                    bytes.unwrap_or_default(),
+                    mode | group_bits,
+                )?;
             }
         }
         Ok(())
@@ -152,7 +180,9 @@ impl<'a> BundleBuilder<'a> {
         let dir = paths.new_revision_dir(args.revision, &short_hash(fingerprint.as_bytes()));
         let extra_pods = self.configmap.extra_pods(&self.pod)?;
         let volumes_dir = paths.resource_dir.join(&dir.name).join("volumes");
-        let main = paths.layout.render(self.pod, args.revision, &volumes_dir);
+        let main = paths
+            .layout
+            .mount_volumes(self.pod, args.revision, &volumes_dir);
         let reason = content
             .text
             .get(REDEPLOY_KEY)
@@ -258,7 +288,10 @@ mod tests {
         let mut builder = BundleBuilder::new(&configmap, configmap.manifest(POD_KEY)?)?;
         builder.add(
             &Input::config_map("config"),
-            Some(&content(&[("a", "REVISION on NODE_ENVVAR_NAME")])),
+            Some(&content(&[
+                ("a", "REVISION on NODE_ENVVAR_NAME"),
+                ("b", "$(X)"),
+            ])),
         )?;
         let bundle = builder.finish()?;
         let dir = paths.resource_dir.join(&bundle.dir.name);
@@ -288,6 +321,26 @@ mod tests {
             std::fs::read_to_string(dir.join("volumes/v/a")).unwrap(),
             "REVISION on NODE_ENVVAR_NAME"
         );
+    }
+
+    #[test]
+    fn a_nodes_values_reach_its_pod_and_only_the_rendered_volumes() {
+        let volumes = ["v", "w"].map(|name| json!({"name": name, "configMap": {"name": "config"}}));
+        let pod = pod("web").edit(|pod| {
+            pod["spec"]["hostname"] = "$(X)".into();
+            pod["spec"]["volumes"] = json!(volumes);
+        });
+        let variables = json!({"definitions": [{"name": "X", "byNode": {"a-1": "mine"}}], "renderedVolumes": ["v"], "fromNodes": {}});
+        let files = [
+            (POD_KEY, &pod.unwrap().value().to_string()[..]),
+            (VARIABLES_KEY, &variables.to_string()),
+        ];
+        let node = TestNode::set();
+        let (main, dir) = install("--set=web", &files, &node).unwrap();
+        let read =
+            |volume| std::fs::read_to_string(dir.join("volumes").join(volume).join("b")).unwrap();
+        assert_eq!(main.spec()["hostname"], "mine");
+        assert_eq!([read("v"), read("w")], ["mine", "$(X)"]);
     }
 
     #[test]

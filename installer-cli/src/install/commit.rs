@@ -12,7 +12,9 @@ use super::takeover::Takeover;
 use crate::Result;
 use crate::node::certs::StagedCerts;
 use crate::node::disk::{self, Scratch, Staged};
-use crate::node::{ManifestChange, ManifestDir, PodPaths, RevisionDir, StagedChange, tree};
+use crate::node::{
+    ManifestChange, ManifestDir, ManifestFile, PodPaths, RevisionDir, StagedChange, tree,
+};
 
 /// Whether an entry of a revision's directory is something other than its inputs.
 pub fn is_beside_inputs(name: &str) -> bool {
@@ -93,7 +95,13 @@ impl<'a> StagedInstall<'a> {
             .iter()
             .find(|(name, _)| name == paths.manifest_name())
         {
-            Some((_, backup)) if takeover == Takeover::Adopt => Some(backup.clone()),
+            // library-go's own monitor would put such a manifest back under its revision's number.
+            Some((_, backup))
+                if self.manifests.main_pod().is_some()
+                    && !paths.layout.rules.overwrites_unmanaged_manifests =>
+            {
+                Some(backup.clone())
+            }
             _ if request.is_some_and(|request| request.is_current_unproven)
                 && paths.last_good()?.is_some() =>
             {
@@ -148,6 +156,14 @@ impl<'a> StagedInstall<'a> {
         (Some(live_dir.revision) == revision && live_dir != self.dir && copy.is_file())
             .then_some(copy)
     }
+}
+
+/// Records that the set has adopted `live`, which someone else wrote, and leaves it as it is.
+pub fn adopt_in_place(paths: &PodPaths, live: &ManifestFile) -> Result<()> {
+    paths.set_last_good(&paths.back_up(paths.manifest_name(), &live.bytes)?)?;
+    paths
+        .stage(&paths.installed_marker(), paths.manifest_name().as_bytes())?
+        .publish()
 }
 
 fn stage_dir(

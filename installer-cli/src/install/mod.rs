@@ -13,17 +13,17 @@ use installer_api::client::{self, Api, object_reference};
 use installer_api::manifest::{Manifest, ManifestError};
 use installer_api::protocol::names::POD_KEY;
 use installer_api::protocol::{
-    InstallArgs, InstallMode, InstallRequest, Report, SharedCopies, annotation, non_empty_path,
+    InstallArgs, InstallMode, InstallRequest, Report, SharedCopies, UNMANAGED, annotation,
+    non_empty_path,
 };
 use installer_api::resource::{Event, Reason};
 use serde_json::Value;
 
 use self::bundle::{Bundle, BundleBuilder, PodConfigMap};
 use self::commit::StagedInstall;
-use self::takeover::Takeover;
 use crate::fetch::{self, Fetched};
 use crate::node::certs::{self, CertChanges};
-use crate::node::{Lock, ManifestChange, ManifestDir, PodPaths, RevisionDir};
+use crate::node::{Author, Lock, ManifestChange, ManifestDir, PodPaths, RevisionDir};
 use crate::restore::{self, FallbackCause};
 use crate::{Result, monitor, output, prune, termination_message};
 
@@ -172,6 +172,11 @@ impl Run<'_> {
             .apply_hooks(bundle.main)
             .map_err(|error| configmap.invalid(POD_KEY, error))?;
 
+        let literal_address = request.and_then(|request| request.literal_address);
+        if let Some(address) = literal_address {
+            bundle.main = bundle.main.with_literal_address(address);
+        }
+
         // 2. Lock, and see what is there.
         let _locks = self.lock().await?;
         let certs = self.fetch_certs().await?;
@@ -183,43 +188,31 @@ impl Run<'_> {
             )?),
             None => None,
         };
-        let manifests = ManifestDir::read(paths)?;
+        let mut manifests = ManifestDir::read(paths)?;
+        if let Some(request) = request {
+            manifests.take_over(|set| request.overwrite || request.former_owners.contains(set));
+        }
         let live = manifests.main_pod();
         if let Some(live) = live
             && paths.layout.rules.keeps_kubeadm_annotations
         {
             bundle.keep_kubeadm_annotations(live);
         }
-        let monitor = monitor::manifest(paths, args, self.api.address(), live)?;
+        let monitor = monitor::manifest(paths, args, self.api.address(), live, &bundle.main)?;
         let is_monitored = monitor.is_some();
         bundle.extra_pods.extend(monitor);
         let change = ManifestChange::new(bundle.manifests(paths, is_monitored), &manifests);
         change.check(paths, &manifests)?;
-        let was_installed = paths.installed_marker().exists();
-        let takeover = takeover::decide(
-            paths,
-            manifests.main_file(),
-            &bundle.main.full_name(),
-            was_installed,
-            request,
-        )?;
+        let has_current_certs = cert_changes
+            .as_ref()
+            .is_none_or(|certs| certs.outdated.is_empty());
+        if has_current_certs && self.keep_if_unchanged(&bundle, &manifests)? {
+            return Ok(String::new());
+        }
+        let takeover = takeover::decide(paths, manifests.main_file(), &bundle.main, request)?;
         if args.dry_run {
             self.confirm().await?;
             return preview::describe(paths, &bundle, &change, &manifests, cert_changes.as_ref());
-        }
-
-        if let Some(live) = live
-            && request.is_some_and(|request| request.may_keep_pod)
-            && takeover == Takeover::Routine
-            && cert_changes
-                .as_ref()
-                .is_none_or(|certs| certs.outdated.is_empty())
-            && unchanged::is_unchanged(paths, &bundle, live)?
-        {
-            let report = Report::new(Reason::Unchanged, live.digest());
-            termination_message::write(self.termination_log, &report)?;
-            tracing::info!("the node already runs this pod and these files");
-            return Ok(String::new());
         }
 
         // 3. Stage.
@@ -264,6 +257,33 @@ impl Run<'_> {
         }
         self.events = events;
         Ok(String::new())
+    }
+
+    /// Returns whether the node runs the bundle's pod already. If so, it tells the controller.
+    fn keep_if_unchanged(&self, bundle: &Bundle, manifests: &ManifestDir) -> Result<bool> {
+        let (Some(request), Some(file), Some(live)) = (
+            &self.args.request,
+            manifests.main_file(),
+            manifests.main_pod(),
+        ) else {
+            return Ok(false);
+        };
+        if !request.may_keep_pod
+            || self.args.dry_run
+            || !unchanged::is_unchanged(&self.paths, bundle, live, request.literal_address)?
+        {
+            return Ok(false);
+        }
+        if file.author != Author::Installer {
+            commit::adopt_in_place(&self.paths, file)?;
+        }
+        let digest = live.annotation(annotation::DIGEST).unwrap_or(UNMANAGED);
+        termination_message::write(
+            self.termination_log,
+            &Report::new(Reason::Unchanged, digest),
+        )?;
+        tracing::info!("the node already runs this pod and these files");
+        Ok(true)
     }
 
     async fn fetch_pod(&self) -> Result<PodConfigMap<'_>> {

@@ -1,52 +1,77 @@
 //! Whether the file at the live manifest's path may be replaced.
 
-use installer_api::protocol::{InstallMode, InstallRequest, Report, annotation};
+use installer_api::manifest::{Manifest, differences};
+use installer_api::protocol::{InstallMode, InstallRequest, Report, UnknownManifest, annotation};
 use installer_api::resource::Reason;
+use installer_api::text::join_first_few;
 
 use crate::Result;
 use crate::node::{Author, ManifestFile, PodPaths};
 
-/// What replacing the live manifest amounts to.
+/// What replacing the live manifest amounts to. One that someone else wrote is always backed up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Takeover {
     /// There is none, or an installer wrote it.
     Routine,
-    /// Someone else wrote it. It is backed up, and becomes the manifest to fall back to.
+    /// Someone else wrote it, and the set is meant to take its place.
     Adopt,
-    /// Someone else wrote or changed it. It is only backed up.
+    /// Someone else wrote or changed it, and that is dropped.
     Overwrite,
 }
 
-/// `new_pod` is `namespace/name` of the pod to install.
+/// `new_pod` is the one to install.
 pub fn decide(
     paths: &PodPaths,
     live: Option<&ManifestFile>,
-    new_pod: &str,
-    was_installed: bool,
+    new_pod: &Manifest,
     request: Option<&InstallRequest>,
 ) -> Result<Takeover> {
     let Some(live) = live else {
-        return Ok(Takeover::Routine);
+        return check_absent(paths, request).map(|()| Takeover::Routine);
     };
-    let refuse = |reason, problem: &str| {
-        Err(Report::new(
-            reason,
-            format!("{} {problem}", paths.live_manifest().display()),
-        ))
-    };
+    let takeover = decide_for_file(paths, live, new_pod, request)?;
+    let install = live
+        .pod
+        .as_ref()
+        .and_then(|pod| pod.annotation(annotation::INSTALL));
     if let Some(request) = request
         && request.mode == InstallMode::FirstInstall
-        && live
-            .pod
-            .as_ref()
-            .and_then(|pod| pod.annotation(annotation::INSTALL))
-            != Some(&request.id.to_string())
+        && install != Some(&request.id.to_string())
     {
-        return refuse(
+        return Err(refusal(
+            paths,
             Reason::ManifestExists,
             "exists, so this node waits for a free slot",
-        );
+        ));
     }
+    Ok(takeover)
+}
+
+fn refusal(paths: &PodPaths, reason: Reason, problem: &str) -> Report {
+    Report::new(
+        reason,
+        format!("{} {problem}", paths.live_manifest().display()),
+    )
+}
+
+fn check_absent(paths: &PodPaths, request: Option<&InstallRequest>) -> Result<()> {
+    if paths.live_manifest().is_symlink() && !paths.layout.rules.overwrites_unmanaged_manifests {
+        let problem = "is a link that leads out of its directory, so it could not be kept; replace it by a copy of the file";
+        return Err(refusal(paths, Reason::ManifestConflict, problem));
+    }
+    if request.is_some_and(|request| request.replace_only) {
+        let problem = "does not exist, and installPolicy is ReplaceOnly; put the node's manifest there, or take the node out of the selector";
+        return Err(refusal(paths, Reason::ManifestMissing, problem));
+    }
+    Ok(())
+}
+
+fn decide_for_file(
+    paths: &PodPaths,
+    live: &ManifestFile,
+    new_pod: &Manifest,
+    request: Option<&InstallRequest>,
+) -> Result<Takeover> {
     if live.author == Author::Installer {
         return Ok(Takeover::Routine);
     }
@@ -55,32 +80,85 @@ pub fn decide(
     {
         return Ok(Takeover::Overwrite);
     }
+    if live.author == Author::FormerSet || was_adopted(paths, live, request)? {
+        return Ok(Takeover::Adopt);
+    }
+
+    let overwrite = format!("`kubectl staticpod retry {} --overwrite`", paths.pod_name());
+    if paths.installed_marker().exists() || live.author != Author::Unmanaged {
+        let problem = format!(
+            "was changed on the node; `installer-cli inspect` there shows how. Keep the change \
+             with `kubectl staticpod adopt`, or drop it with {overwrite}"
+        );
+        return Err(refusal(paths, Reason::ManifestChanged, &problem));
+    }
+    if live.full_name.as_ref() != Some(&new_pod.full_name()) {
+        let content = live
+            .full_name
+            .as_ref()
+            .map_or("cannot be read as a Pod".into(), |other| {
+                format!("runs the pod {other}, not {}", new_pod.full_name())
+            });
+        let problem =
+            format!("{content}; move it out of the directory, or replace it with {overwrite}");
+        return Err(refusal(paths, Reason::ManifestConflict, &problem));
+    }
+
+    let difference = match (
+        request
+            .map(|request| request.unknown_manifest)
+            .unwrap_or_default(),
+        &live.pod,
+    ) {
+        (UnknownManifest::Replace, None) => return Ok(Takeover::Overwrite),
+        (UnknownManifest::Replace, Some(_)) => return Ok(Takeover::Adopt),
+        (UnknownManifest::ReplaceIfSameImages, Some(pod)) if pod.images() == new_pod.images() => {
+            return Ok(Takeover::Adopt);
+        }
+        (_, None) => "is no whole Pod".into(),
+        (_, Some(pod)) => describe_difference(paths, pod, new_pod),
+    };
+    let problem = format!(
+        "was not adopted, and {difference}. It is left alone; adopt the pod again, or replace it with {overwrite}"
+    );
+    Err(refusal(paths, Reason::ManifestChanged, &problem))
+}
+
+/// Whether `adopt` has read this very manifest, or an earlier install has kept it.
+fn was_adopted(
+    paths: &PodPaths,
+    live: &ManifestFile,
+    request: Option<&InstallRequest>,
+) -> Result<bool> {
     if let (Some(request), Some(pod)) = (request, &live.pod)
         && request.adopted.contains(&pod.digest())
     {
-        return Ok(Takeover::Adopt);
+        return Ok(true);
     }
-    if was_installed || live.author != Author::Unmanaged {
-        let problem = format!(
-            "was changed on the node; `installer-cli inspect` there shows how. Keep the change \
-             with `kubectl staticpod adopt`, or drop it with `kubectl staticpod retry {} \
-             --overwrite`",
-            paths.pod_name()
-        );
-        return refuse(Reason::ManifestChanged, &problem);
+    paths.is_last_good(&live.bytes)
+}
+
+fn describe_difference(paths: &PodPaths, live: &Manifest, new_pod: &Manifest) -> String {
+    if live.images() != new_pod.images() {
+        let [theirs, ours] =
+            [live, new_pod].map(|pod| join_first_few(&Vec::from_iter(pod.images()), ", "));
+        return format!("runs {theirs} where the set has {ours}");
     }
-    match &live.full_name {
-        None => refuse(
-            Reason::ManifestConflict,
-            "cannot be read as a Pod; move it out of the directory, or use another manifestName",
-        ),
-        Some(other) if other != new_pod => refuse(
-            Reason::ManifestConflict,
-            &format!("runs the pod {other}, not {new_pod}; use another manifestName"),
-        ),
-        Some(_) if live.pod.is_some() => Ok(Takeover::Adopt),
-        Some(_) => Ok(Takeover::Overwrite),
+    let installed = paths
+        .layout
+        .example_manifest(live)
+        .unwrap_or_else(|_| live.clone());
+    let fields = differences(
+        &installed.normalized()["spec"],
+        &new_pod.normalized()["spec"],
+    );
+    if fields.is_empty() {
+        return "has other labels or annotations than the set's pod".into();
     }
+    format!(
+        "differs from the set's pod at {}",
+        join_first_few(&fields, ", ")
+    )
 }
 
 #[cfg(test)]
@@ -108,6 +186,10 @@ mod tests {
             monitor: None,
             overwrite: false,
             adopted: Vec::new(),
+            unknown_manifest: UnknownManifest::Replace,
+            replace_only: false,
+            former_owners: Vec::new(),
+            literal_address: None,
         }
     }
 
@@ -116,11 +198,15 @@ mod tests {
         was_installed: bool,
         request: InstallRequest,
     ) -> Result<Takeover, Reason> {
+        let marker = node.paths.installed_marker();
+        std::fs::write(&marker, "").unwrap();
+        if !was_installed {
+            std::fs::remove_file(marker).unwrap();
+        }
         decide(
             &node.paths,
             node.manifests().main_file(),
-            "demo/web",
-            was_installed,
+            &pod("web"),
             Some(&request),
         )
         .map_err(|report| report.reason)
@@ -179,6 +265,39 @@ mod tests {
         assert_eq!(
             takeover(&library_go, false, request()),
             Ok(Takeover::Overwrite)
+        );
+    }
+
+    #[test]
+    fn an_adopted_set_replaces_an_unknown_manifest_only_on_a_joining_node_with_its_images() {
+        let node = TestNode::set();
+        let adopted = |unknown_manifest| InstallRequest {
+            unknown_manifest,
+            replace_only: true,
+            ..request()
+        };
+        let outcomes = || {
+            [UnknownManifest::ReplaceIfSameImages, UnknownManifest::Leave]
+                .map(|unknown| takeover(&node, false, adopted(unknown)))
+        };
+        assert_eq!(outcomes(), [Err(Reason::ManifestMissing); 2]);
+        node.write("web-pod.yaml", &pod("web"));
+        assert_eq!(
+            outcomes(),
+            [Ok(Takeover::Adopt), Err(Reason::ManifestChanged)]
+        );
+        let newer = pod("web").edit(|pod| pod["spec"]["containers"][0]["image"] = "newer".into());
+        node.write("web-pod.yaml", &newer.unwrap());
+        assert_eq!(outcomes(), [Err(Reason::ManifestChanged); 2]);
+    }
+
+    #[test]
+    fn a_link_that_cannot_be_followed_is_not_replaced() {
+        let node = TestNode::set();
+        std::os::unix::fs::symlink("/not/mounted/web.yaml", node.paths.live_manifest()).unwrap();
+        assert_eq!(
+            takeover(&node, false, request()),
+            Err(Reason::ManifestConflict)
         );
     }
 

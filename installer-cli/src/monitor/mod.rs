@@ -1,6 +1,7 @@
 //! `startup-monitor`: watches a new pod on the node itself, and falls back if it does not start. This is
 //! for pods that the API server depends on, which the controller could not roll back.
 
+mod containers;
 mod neighbours;
 mod pod;
 mod probing;
@@ -141,7 +142,12 @@ impl Args {
 
         let locks = paths.lock_with(self.installer_lock_file.as_deref()).await?;
         match self.act_on(outcome, &paths) {
-            Err(report) if report.reason == Reason::Halted => {
+            Err(report)
+                if matches!(
+                    report.reason,
+                    Reason::Halted | Reason::OperandFailedFallback
+                ) =>
+            {
                 tracing::warn!("{report}");
                 termination_message::write(termination_log, &report).ok();
             }
@@ -214,7 +220,7 @@ impl Args {
             let written =
                 pod_logs::modified(&paths.live_manifest()).unwrap_or(SystemTime::UNIX_EPOCH);
             let logs = PodLogs::find(&pod.full_name(), &self.node_name, written);
-            let sample = self.sample(paths, &pod, logs.as_ref()).await;
+            let sample = self.sample(paths, &pod, logs.as_ref(), written).await;
             if logs.is_none()
                 && sample.probes.is_err()
                 && self.is_overdue(&pod, written, started.elapsed())
@@ -287,14 +293,18 @@ impl Args {
         }
     }
 
-    /// Whether the kubelet should have started `pod` by now. It makes a pod's log directory first of all,
-    /// and the monitor's own shows that it keeps them where they are looked for.
+    /// Whether the kubelet should have started `pod` by now. It makes a pod's log directory first of all.
     fn is_overdue(&self, pod: &Manifest, written: SystemTime, elapsed: Duration) -> bool {
         let (Some(grace), None) = (self.old_grace_period_seconds, self.soak_seconds) else {
             return false;
         };
         elapsed >= Duration::from_secs(grace).saturating_add(TIME_TO_START)
-            && PodLogs::find(&names::monitor(&pod.full_name()), &self.node_name, written).is_some()
+            && self.sees_logs(pod, written)
+    }
+
+    /// The monitor's own logs show whether the kubelet keeps them where they are looked for.
+    fn sees_logs(&self, pod: &Manifest, written: SystemTime) -> bool {
+        PodLogs::find(&names::monitor(&pod.full_name()), &self.node_name, written).is_some()
     }
 
     async fn lacks_api_server(&self, pod: &Manifest) -> bool {
@@ -330,13 +340,26 @@ impl Args {
         )
     }
 
-    async fn sample(&self, paths: &PodPaths, pod: &Manifest, logs: Option<&PodLogs>) -> Sample {
+    async fn sample(
+        &self,
+        paths: &PodPaths,
+        pod: &Manifest,
+        logs: Option<&PodLogs>,
+        written: SystemTime,
+    ) -> Sample {
         let probes = Probe::all_of(pod);
         let mut sockets = probing::listeners(&probes);
         let old_sockets = std::fs::read_to_string(paths.old_listeners()).unwrap_or_default();
         let result = if old_sockets.lines().any(|socket| sockets.contains(socket)) {
             sockets.clear();
             Err(ProbeError::OldPodListens)
+        } else if probes.is_empty() {
+            match logs.and_then(PodLogs::uid) {
+                Some(uid) => containers::all_running(pod, uid).map(|running| sockets = running),
+                // Nothing can be seen of the pod, so the controller has to judge it.
+                None if !self.is_library_gos() && !self.sees_logs(pod, written) => Ok(()),
+                None => Err(ProbeError::NotStarted),
+            }
         } else {
             self.probe(&probes).await
         };
@@ -350,9 +373,6 @@ impl Args {
     }
 
     async fn probe(&self, probes: &[Probe]) -> Result<(), ProbeError> {
-        if probes.is_empty() {
-            return Err(ProbeError::NoProbe);
-        }
         for probe in probes {
             probing::run(probe, self.node_address).await?;
         }

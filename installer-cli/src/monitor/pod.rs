@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use installer_api::manifest::Manifest;
+use installer_api::manifest::{Manifest, Probe};
 use installer_api::protocol::{
     HostMount, InstallArgs, InstallRequest, Report, names, node_container, to_flags,
 };
@@ -31,6 +31,7 @@ pub fn manifest(
     install: &InstallArgs,
     api_server: &str,
     old_pod: Option<&Manifest>,
+    new_pod: &Manifest,
 ) -> Result<Option<(String, Manifest)>> {
     let Some(
         request @ InstallRequest {
@@ -89,6 +90,7 @@ pub fn manifest(
         },
         spec: Some(PodSpec {
             host_network: Some(true),
+            host_pid: Probe::all_of(new_pod).is_empty().then_some(true),
             priority_class_name: Some("system-node-critical".into()),
             priority: Some(NODE_CRITICAL_PRIORITY),
             termination_grace_period_seconds: Some(2),
@@ -138,7 +140,7 @@ mod tests {
             .edit(|pod| pod["spec"]["terminationGracePeriodSeconds"] = 600.into())
             .unwrap();
         let node = TestNode::set();
-        let (name, monitor) = manifest(&node.paths, &install, "api:443", Some(&old_pod))
+        let (name, monitor) = manifest(&node.paths, &install, "api:443", Some(&old_pod), &old_pod)
             .unwrap()
             .unwrap();
         assert_eq!(

@@ -18,8 +18,8 @@ pub type Listeners = BTreeSet<String>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
-    #[error("it has no httpGet or tcpSocket probe on the host network")]
-    NoProbe,
+    #[error("its container {0} is not running")]
+    NotRunning(String),
     #[error("the old pod still holds its port")]
     OldPodListens,
     #[error("the probe of {address} answers {status}")]

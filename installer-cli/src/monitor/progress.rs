@@ -12,7 +12,7 @@ const CONTROLLERS_TURN: Duration = Duration::from_secs(3);
 /// What one look at the pod finds.
 pub struct Sample {
     pub probes: Result<(), ProbeError>,
-    /// The pod's listening sockets.
+    /// The pod's listening sockets or, if it cannot be probed, its running containers.
     pub sockets: Listeners,
     /// How often the kubelet has restarted it, going by its logs.
     pub restarts: u32,
@@ -144,7 +144,7 @@ mod tests {
             restarts = passes.unwrap_or(restarts + u32::from(matches!(sample, 'r' | 'R')));
             let listens = passes.is_some() || sample == 'w';
             let sample = Sample {
-                probes: passes.map(drop).ok_or(ProbeError::NoProbe),
+                probes: passes.map(drop).ok_or(ProbeError::NotStarted),
                 sockets: listens.then(|| restarts.to_string()).into_iter().collect(),
                 restarts,
                 lacks_api_server: matches!(sample, 'w' | 'R'),

@@ -43,9 +43,11 @@ impl ManifestChange {
             }) = current.get(name)
             {
                 let message = format!(
-                    "{} belongs to the set {other}, not to {}; use another manifestName",
+                    "{} belongs to the set {other}, not to {}; take the node out of that set's selector, \
+                     or if that set is gone, run `kubectl staticpod retry {} --overwrite`",
                     paths.manifest_dir.join(name).display(),
                     paths.display_name(),
+                    paths.pod_name(),
                 );
                 return Err(Report::new(Reason::ManifestConflict, message));
             }

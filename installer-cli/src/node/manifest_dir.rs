@@ -20,6 +20,8 @@ pub enum Author {
     Edited,
     /// The installer of this other set.
     OtherSet(String),
+    /// The installer of a set that has left the node, and whose place this one takes.
+    FormerSet,
     /// Someone else, such as kubeadm or an admin.
     Unmanaged,
 }
@@ -60,6 +62,27 @@ impl ManifestDir {
             files,
             main_name: paths.manifest_name().into(),
         })
+    }
+
+    /// Takes over from the set that owns the main manifest, if it `has_left`. Its monitor is then ours to remove.
+    pub fn take_over(&mut self, has_left: impl Fn(&String) -> bool) {
+        let Some(former) = self.main_file().map(|file| file.author.clone()) else {
+            return;
+        };
+        if !matches!(&former, Author::OtherSet(set) if has_left(set)) {
+            return;
+        }
+        for (name, file) in self
+            .files
+            .iter_mut()
+            .filter(|(_, file)| file.author == former)
+        {
+            file.author = if *name == self.main_name {
+                Author::FormerSet
+            } else {
+                Author::Installer
+            };
+        }
     }
 
     pub fn get(&self, name: &str) -> Option<&ManifestFile> {

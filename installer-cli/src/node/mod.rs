@@ -6,6 +6,7 @@ pub mod disk;
 mod lock;
 mod manifest_change;
 mod manifest_dir;
+pub mod original;
 mod paths;
 pub mod pod_logs;
 #[cfg(test)]

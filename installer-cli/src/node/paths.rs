@@ -55,7 +55,11 @@ impl PodPaths {
 
     /// Every writer of the pod's manifests or revision directories takes this lock first.
     pub async fn lock(&self) -> Result<Lock> {
-        Lock::take(&self.dot_file("lock")).await
+        Lock::take(&self.lock_file()).await
+    }
+
+    pub fn lock_file(&self) -> PathBuf {
+        self.dot_file("lock")
     }
 
     /// Takes that lock, and then the one that library-go's binaries share, if a flag names it.
@@ -128,7 +132,7 @@ impl PodPaths {
 
     /// Identifies the holder of this pod's lock among the writers of the manifest directory.
     fn writer_id(&self) -> String {
-        short_hash(self.dot_file("lock").as_os_str().as_encoded_bytes())
+        short_hash(self.lock_file().as_os_str().as_encoded_bytes())
     }
 
     /// The directory for a revision whose content has this hash.
@@ -189,6 +193,14 @@ impl PodPaths {
         let link = self.last_good_link();
         let target = std::fs::read_link(&link).if_present("read", &link)?;
         Ok(target.map(|target| self.resource_dir.join(target)))
+    }
+
+    /// Whether the last good manifest has these bytes.
+    pub fn is_last_good(&self, bytes: &[u8]) -> Result<bool> {
+        match self.last_good()? {
+            Some(path) => Ok(disk::read(&path)?.as_deref() == Some(bytes)),
+            None => Ok(false),
+        }
     }
 
     pub fn set_last_good(&self, manifest: &Path) -> Result<()> {

@@ -29,6 +29,11 @@ impl PodLogs {
         modified(&self.dir)?.elapsed().ok()
     }
 
+    /// The UID that the kubelet gave the pod.
+    pub fn uid(&self) -> Option<&str> {
+        self.dir.to_str()?.rsplit('_').next()
+    }
+
     /// The most times that any one container has been restarted.
     pub fn restarts(&self) -> u32 {
         self.files()

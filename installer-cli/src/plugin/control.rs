@@ -34,7 +34,7 @@ pub enum Command {
     /// Start no further node
     #[command(after_help = "Example:\n  kubectl staticpod pause web")]
     Pause(Set),
-    /// Go on with a paused rollout
+    /// Go on with a paused rollout, or call off a release
     #[command(after_help = "Example:\n  kubectl staticpod resume web --follow-inputs")]
     Resume {
         #[command(flatten)]
@@ -73,7 +73,10 @@ impl Command {
         }
         let api = connection.connect().await?;
         let set = Resource::get(&api, connection, name).await?;
-        let (patch, message) = self.change(&api, &set).await?;
+        let (mut patch, message) = self.change(&api, &set).await?;
+        if matches!(self, Self::Resume { .. }) {
+            patch["metadata"]["annotations"][annotation::RELEASE] = Value::Null;
+        }
         let changed = set
             .collection(&api)
             .merge_and_get(set.name(), &patch)

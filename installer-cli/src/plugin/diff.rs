@@ -7,7 +7,7 @@ use console::style;
 use installer_api::Revision;
 use installer_api::client::Api;
 use installer_api::manifest::{Content, InputKind, documents, to_yaml};
-use installer_api::protocol::names::POD_KEY;
+use installer_api::protocol::names::{POD_KEY, VARIABLES_KEY};
 use serde::Serialize;
 use serde_json::json;
 use similar::TextDiff;
@@ -136,7 +136,7 @@ fn compare(
         let as_text = |bytes: Option<&&[u8]>| {
             as_text(
                 bytes.copied().unwrap_or_default(),
-                is_template && *key == POD_KEY,
+                is_template && [POD_KEY, VARIABLES_KEY].contains(key),
             )
         };
         let mut diff = None;
@@ -162,9 +162,9 @@ fn compare(
     diffs
 }
 
-/// A file as text, unless it is binary. A set's pod is stored as JSON, and reads better as YAML.
-fn as_text(bytes: &[u8], is_pod: bool) -> Option<String> {
-    if is_pod {
+/// A file as text, unless it is binary. A set's pod and variables are stored as JSON, and read better as YAML.
+fn as_text(bytes: &[u8], is_json: bool) -> Option<String> {
+    if is_json {
         return Some(documents(bytes).ok()?.iter().map(to_yaml).collect());
     }
     String::from_utf8(bytes.into()).ok()

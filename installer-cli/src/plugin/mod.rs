@@ -5,8 +5,9 @@ mod control;
 mod diff;
 mod history;
 mod lease;
+mod node_files;
 mod output;
-mod per_node;
+mod release;
 mod resource;
 mod revisions;
 mod status;
@@ -26,7 +27,7 @@ use self::output::Format;
 const BINARY: &str = "kubectl-staticpod";
 const EXAMPLES: &str = "\
 Examples:
-  kubectl staticpod adopt kube-scheduler.yaml | kubectl apply -f -
+  kubectl staticpod adopt --control-plane | kubectl apply -f -
   kubectl staticpod status web --watch
   kubectl staticpod diff web
   kubectl staticpod undo web --to-revision 3
@@ -75,11 +76,16 @@ enum Command {
     Diff(diff::Args),
     #[command(flatten)]
     Control(control::Command),
-    /// Print a StaticPodSet that takes over an existing manifest
+    /// Print the StaticPodSets that take over running static pods, with no restart
     #[command(
-        after_help = "Example:\n  kubectl staticpod adopt node-0/etcd.yaml node-1/etcd.yaml node-2/etcd.yaml"
+        after_help = "Examples:\n  kubectl staticpod adopt kube-vip\n  kubectl staticpod adopt --control-plane\n  kubectl staticpod adopt --offline node-0=a.yaml node-1=b.yaml"
     )]
     Adopt(adopt::Args),
+    /// Hand a set's pods back to their nodes, running, and delete the set
+    #[command(
+        after_help = "Examples:\n  kubectl staticpod release kube-vip\n  kubectl staticpod release kube-vip --restore"
+    )]
+    Release(release::Args),
     /// Print a completion script for kubectl-staticpod
     #[command(after_help = "Example:\n  source <(kubectl staticpod completion bash)")]
     Completion { shell: clap_complete::Shell },
@@ -137,6 +143,7 @@ impl Command {
             Self::Diff(args) => args.run(connection).await,
             Self::Control(command) => command.run(connection).await,
             Self::Adopt(args) => args.run(connection).await,
+            Self::Release(args) => args.run(connection).await,
             Self::Completion { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), BINARY, &mut script);

@@ -8,9 +8,10 @@ use installer_api::Revision;
 use installer_api::client::{Api, ApiError, CONCURRENCY};
 use installer_api::manifest::{Input, InputKind};
 use installer_api::protocol::names::{POD_KEY, REDEPLOY_KEY};
-use installer_api::protocol::{Layout, Lookup, RevisionMarker, SharedCopies, Snapshot};
+use installer_api::protocol::{Layout, Lookup, RevisionMarker, SharedCopies, Snapshot, Variables};
 use installer_api::text::canonical_number;
 use kube::api::ListParams;
+use serde::Deserialize;
 
 use super::Result;
 use super::resource::Resource;
@@ -119,6 +120,14 @@ pub async fn has_latest_inputs(api: &Api, resource: &Resource) -> Result<bool> {
                 &layout,
                 resource.spec[REDEPLOY_KEY].as_str().unwrap_or_default(),
             );
+            // Only the controller reads the nodes, so their values are taken to be the same.
+            let variables = Variables {
+                definitions: Option::deserialize(&resource.spec["variables"])?.unwrap_or_default(),
+                rendered_volumes: Option::deserialize(&resource.spec["renderedVolumes"])?
+                    .unwrap_or_default(),
+                from_nodes: stored.variables.from_nodes.clone(),
+            };
+            wanted.set_variables(&layout, variables.into());
             return Ok(wanted.changes_since(Some(&stored)).is_empty());
         }
 

@@ -5,18 +5,16 @@
 
 use std::cmp::Reverse;
 
-use installer_api::resource::Status;
 use installer_api::{Revision, Time};
 
 use super::budget::{Availability, DisruptionBudget};
+use super::context::Context;
 use super::gates::{Admission, Blocker, Candidate, Gates, Slot};
 use super::phase::{Disruption, NodePhase, NodeRollout};
-use super::trust::is_unproven;
 
 /// Decides for each of `nodes`, and returns the decisions in the same order.
 pub fn admit(nodes: &[NodeRollout], gates: &Gates) -> Vec<Admission> {
-    let mut budget =
-        DisruptionBudget::new(gates.context.policy.budget, nodes, gates.selection.joining);
+    let mut budget = DisruptionBudget::new(gates.context, nodes, gates.selection.joining);
     let mut admissions = vec![Admission::NotRequested; nodes.len()];
 
     for (index, node) in nodes.iter().enumerate() {
@@ -24,7 +22,8 @@ pub fn admit(nodes: &[NodeRollout], gates: &Gates) -> Vec<Admission> {
             continue;
         }
         let is_unselected = gates.selection.is_empty && !node.record.is_falling_back();
-        if can_withdraw(node) && (is_unselected || !budget.has_room_for(index)) {
+        let stops_nothing = node.view.awaits_adoption(&node.record, gates.context);
+        if can_withdraw(node) && !stops_nothing && (is_unselected || !budget.has_room_for(index)) {
             admissions[index] = Admission::Withdrawn;
         } else {
             budget.count_as(index, Availability::Unavailable);
@@ -43,7 +42,7 @@ pub fn admit(nodes: &[NodeRollout], gates: &Gates) -> Vec<Admission> {
             queue.push((index, node, disruption));
         }
     }
-    queue.sort_by_key(|(_, node, _)| Priority::of(node, gates.context.observed.status));
+    queue.sort_by_key(|(_, node, _)| Priority::of(node, gates.context));
     let mut canary = gates.canary.node.as_deref();
     for (index, node, disruption) in queue {
         let outcome = Candidate {
@@ -99,7 +98,10 @@ fn update_budget(
         Slot::Release => {
             budget.release_slot(node);
             // A node that had to give way goes first when there is room again.
-            let waits_for_room = !matches!(blocker, Some(Blocker::RevisionFailed { .. }));
+            let waits_for_room = !matches!(
+                blocker,
+                Some(Blocker::RevisionFailed { .. } | Blocker::NoValue { .. })
+            );
             if waits_for_room && node.is_selected && node.record.has_unfinished_attempt() {
                 budget.count_as(index, Availability::Unconfirmed);
             }
@@ -126,7 +128,7 @@ struct Priority {
 }
 
 impl Priority {
-    fn of(node: &NodeRollout, status: &Status) -> Self {
+    fn of(node: &NodeRollout, context: &Context) -> Self {
         let NodeRollout { view, record, .. } = node;
         let pod_revision = view.mirror.and_then(|mirror| mirror.revision);
         let mut unfinished_attempt = None;
@@ -138,9 +140,7 @@ impl Priority {
             is_leaving: !node.is_selected,
             is_ready: view.is_ready(),
             unfinished_attempt: Reverse(unfinished_attempt),
-            is_proven: !record
-                .current
-                .is_some_and(|current| is_unproven(status, current)),
+            is_proven: !view.has_unproven_pod(record, context),
             has_pod: view.mirror.is_some(),
             runs_recorded_revision: pod_revision == record.current,
             pod_revision,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use installer_api::Revision;
-use installer_api::protocol::{InstallId, Report};
+use installer_api::protocol::{InstallId, Report, UNMANAGED};
 use installer_api::resource::{OnFailure, Reason};
 
 use super::context::Context;
@@ -37,11 +37,16 @@ impl<'a> Attempt<'_, 'a> {
             .node
             .mirror
             .filter(|mirror| self.has_installed(mirror, installer));
-        if let Some(digest) = installer.and_then(kept_manifest) {
-            let kept_pod = self
-                .node
-                .mirror
-                .filter(|mirror| mirror.digest.as_ref() == Some(&digest));
+        if let Some(digest) = installer.and_then(Pod::kept_manifest) {
+            let is_kept = |mirror: &&Pod| {
+                // Only the kubelet has a digest of a manifest that no installer wrote.
+                mirror.digest.as_ref() == Some(&digest)
+                    || (digest == UNMANAGED && mirror.install.is_none())
+            };
+            let kept_pod = self.node.mirror.filter(is_kept);
+            let digest = kept_pod
+                .and_then(|pod| pod.digest.clone())
+                .unwrap_or(digest);
             return self.starting(installer, kept_pod, Some(digest));
         }
 
@@ -236,20 +241,26 @@ impl<'a> Attempt<'_, 'a> {
         if let Some(termination) = finished_monitor.and_then(|monitor| monitor.termination.as_ref())
         {
             let report = Report::parse(&termination.message);
-            if report.reason == Reason::Halted {
-                return self.failed(Reason::Halted, report.message);
+            if matches!(
+                report.reason,
+                Reason::Halted | Reason::OperandFailedFallback
+            ) {
+                return self.failed(report.reason, report.message);
             }
         }
 
         let is_monitored = !is_kept
             && !self.record.is_falling_back()
             && new_pod.map_or_else(|| self.context.installs_monitor(), |pod| pod.monitored);
+        // Such a pod proved itself long before the set existed.
+        let is_adopted = is_kept && new_pod.is_some_and(|pod| pod.install.is_none());
         let step = match new_pod {
             None if self.node.mirror.is_some() => StartStep::OldPodToStop,
             None => StartStep::NewPodToAppear,
             Some(_) if !self.node.is_ready() => StartStep::Readiness,
             Some(_) if is_monitored && finished_monitor.is_none() => StartStep::MonitorResult,
-            Some(_) if !self.node.is_available() => StartStep::MinReady,
+
+            Some(_) if !self.node.is_available() && !is_adopted => StartStep::MinReady,
             Some(_) => {
                 return Transition::Succeeded {
                     revision: self.target,
@@ -373,13 +384,6 @@ impl<'a> Attempt<'_, 'a> {
         }
         Transition::Failed(self.target, Failure::new(reason, message)).into()
     }
-}
-
-/// The digest of the manifest that `installer` left in place, if it found nothing to change.
-fn kept_manifest(installer: &Pod) -> Option<String> {
-    let report = Report::parse(&installer.termination.as_ref()?.message);
-    (installer.phase == PodPhase::Succeeded && report.reason == Reason::Unchanged)
-        .then_some(report.message)
 }
 
 /// The phase of a node that needs an attempt at `revision`, with any backoff that it is in.

@@ -3,8 +3,9 @@
 //! It limits two things. At most that many nodes hold a *slot*, which is the right to be changed. And
 //! no Ready pod is stopped while that many other nodes are unavailable, for whatever reason.
 
-use super::Budget;
+use super::context::Context;
 use super::phase::{Disruption, NodePhase, NodeRollout};
+use super::{Budget, PodPhase};
 
 /// What one node counts as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,7 +33,8 @@ pub struct DisruptionBudget {
 
 impl DisruptionBudget {
     /// `joining` is the number of selected nodes that are not in `nodes` yet.
-    pub fn new(budget: Budget, nodes: &[NodeRollout], joining: usize) -> Self {
+    pub fn new(context: &Context, nodes: &[NodeRollout], joining: usize) -> Self {
+        let budget = context.policy.budget;
         // While a set is being deleted, it selects no node.
         let selected = nodes.iter().filter(|node| node.is_selected).count();
         let mut this = Self {
@@ -46,6 +48,9 @@ impl DisruptionBudget {
         };
         for (index, node) in nodes.iter().enumerate() {
             this.count_as(index, availability(node));
+            if context.restores_originals() && !node.view.is_ready() {
+                this.count_as(index, Availability::Unavailable);
+            }
             this.targets += usize::from(node.holds_slot());
             this.slots_in_use += usize::from(uses_slot(node));
         }
@@ -114,7 +119,9 @@ fn availability(node: &NodeRollout) -> Availability {
         // The pod of a node that is leaving counts only while we may be stopping it.
         return match node.phase {
             _ if !node.view.is_reachable() => Availability::Available,
-            NodePhase::Uninstalling { uninstaller, .. } if !uninstaller.is_finished() => {
+            NodePhase::Uninstalling { uninstaller, .. }
+                if uninstaller.phase != PodPhase::Failed =>
+            {
                 Availability::Unavailable
             }
             _ if !node.stale_installers.may_write.is_empty() => Availability::Unavailable,

@@ -23,10 +23,18 @@ impl Canary {
         let (Some(latest), false) = (context.latest_number(), canary.has_passed) else {
             return canary;
         };
-        for node in nodes
-            .iter()
-            .filter(|node| node.is_selected && !node.is_skipped())
+        let needs_proof = |node: &&NodeRollout| {
+            let is_spared = node.record.current == Some(latest)
+                && node.view.has_kept_proven_pod(&node.record, context);
+            node.is_selected && !node.is_skipped() && !is_spared
+        };
+        if nodes.iter().any(|node| node.record.current == Some(latest))
+            && !nodes.iter().any(|node| needs_proof(&node))
         {
+            canary.has_passed = true;
+            return canary;
+        }
+        for node in nodes.iter().filter(needs_proof) {
             let runs_it = node.view.runs(latest, &node.record, context);
             let is_getting_it = node.record.target == Some(latest) && !node.is_queued();
             if runs_it || is_getting_it {

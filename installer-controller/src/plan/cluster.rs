@@ -6,7 +6,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use installer_api::protocol::{InstallId, names};
+use installer_api::protocol::{InstallId, NodeMetadata, Report, names};
+use installer_api::resource::{NodeField, Reason};
 use installer_api::{Revision, Time};
 
 /// Nodes by name.
@@ -24,6 +25,10 @@ pub struct Node {
     pub created: Option<Time>,
     /// Its labels.
     pub labels: BTreeMap<String, String>,
+    /// Its annotations.
+    pub annotations: BTreeMap<String, String>,
+    /// Its first address of each type.
+    pub addresses: BTreeMap<NodeField, String>,
     /// Whether its Ready condition is True.
     pub ready: bool,
     /// The ID of its current boot.
@@ -34,6 +39,16 @@ pub struct Node {
     pub address: Option<IpAddr>,
     /// The images that it reports.
     pub images: Images,
+}
+
+impl Node {
+    pub(crate) fn metadata(&self) -> NodeMetadata<'_> {
+        NodeMetadata {
+            labels: &self.labels,
+            annotations: &self.annotations,
+            addresses: &self.addresses,
+        }
+    }
 }
 
 /// A set of images. It holds hashes, since a thousand nodes report fifty long names each.
@@ -98,7 +113,7 @@ pub struct Pod {
     pub node_uid: Option<String>,
     /// Its install ID. A pod that library-go created has none.
     pub install: Option<InstallId>,
-    /// The digest of a mirror pod's manifest, if our installer wrote that.
+    /// The digest of a mirror pod's manifest: our installer's, or else the kubelet's own.
     pub digest: Option<String>,
     /// For an installer, the image that the controller was told to use when it created the pod.
     pub installer_image: Option<String>,
@@ -139,6 +154,13 @@ pub struct Pod {
 impl Pod {
     pub(crate) fn is_finished(&self) -> bool {
         matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
+    }
+
+    /// For an installer or an uninstaller that found nothing to change: the digest of the manifest that it left.
+    pub(crate) fn kept_manifest(&self) -> Option<String> {
+        let report = Report::parse(&self.termination.as_ref()?.message);
+        (self.phase == PodPhase::Succeeded && report.reason == Reason::Unchanged)
+            .then_some(report.message)
     }
 
     /// Why it is not running, if it says.

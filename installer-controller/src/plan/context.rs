@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use installer_api::protocol::{InstallId, Layout};
+use installer_api::protocol::{InstallId, Layout, UninstallMode};
 use installer_api::{Revision, Time};
 
 use super::record::NodeRecord;
@@ -24,7 +24,9 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(observed: Observed<'a>, timers: &'a Timers, now: Now) -> Self {
+    pub fn new(mut observed: Observed<'a>, timers: &'a Timers, now: Now) -> Self {
+        // Every node leaves a resource that is released, just as one that is deleted.
+        observed.deleting |= observed.desired.policy.release.is_some();
         let latest = observed.revisions.latest.as_ref();
         let clock = Clock { now, timers };
         Self {
@@ -61,9 +63,15 @@ impl<'a> Context<'a> {
             .is_retry_requested(failed_at, self.clock.now.wall)
     }
 
-    /// Whether a node that leaves has its pod removed.
-    pub fn removes_pods(&self) -> bool {
-        self.policy.uninstall && self.layout.rules.is_owned_by_resource
+    /// Whether a node that leaves gets an uninstaller.
+    pub fn uninstalls(&self) -> bool {
+        (self.policy.uninstall || self.policy.release.is_some())
+            && self.layout.rules.is_owned_by_resource
+    }
+
+    /// Whether a node that leaves gets its original pod back, which is a restart like any other.
+    pub fn restores_originals(&self) -> bool {
+        self.policy.release == Some(UninstallMode::Restore)
     }
 
     /// The ID of an attempt, unless its revision has been deleted.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use installer_api::Revision;
 use installer_api::manifest::Input;
+use installer_api::protocol::RenderError;
 use installer_api::resource::Reason;
 
 use super::Policy;
@@ -56,6 +57,13 @@ pub enum DegradedCause {
     NodeUnreachable {
         node: String,
     },
+    MissingValue {
+        node: String,
+        variable: String,
+    },
+    ManifestMissing {
+        node: String,
+    },
     AttemptFailed {
         node: String,
         revision: Revision,
@@ -88,6 +96,10 @@ pub enum DegradedCause {
         denial: String,
     },
     UninstallPending {
+        node: String,
+        cause: String,
+    },
+    OriginalNotReady {
         node: String,
         cause: String,
     },
@@ -125,13 +137,17 @@ impl DegradedCause {
             Self::ApiError(_) => "ApiError",
             Self::WatchFailed(_) => "WatchFailed",
             Self::NodeUnreachable { .. } => "NodeUnreachable",
+            Self::MissingValue { .. } => "MissingValue",
+            Self::ManifestMissing { .. } => "ManifestMissing",
             Self::ImagePullFailed { .. } => "ImagePullFailed",
             Self::InstallerStuck { .. } => "InstallerStuck",
             Self::PodMissing { .. } | Self::PodNotReady { .. } | Self::PodReplaced { .. } => {
                 "PodUnavailable"
             }
             Self::NodeCheckFailed { .. } => "NodeCheckFailed",
-            Self::UninstallPending { .. } | Self::UninstallFailed { .. } => "UninstallPending",
+            Self::OriginalNotReady { .. }
+            | Self::UninstallPending { .. }
+            | Self::UninstallFailed { .. } => "UninstallPending",
         };
         reason.into()
     }
@@ -140,6 +156,8 @@ impl DegradedCause {
     pub fn node(&self) -> Option<&str> {
         match self {
             Self::NodeUnreachable { node }
+            | Self::MissingValue { node, .. }
+            | Self::ManifestMissing { node }
             | Self::AttemptFailed { node, .. }
             | Self::ImagePullFailed { node, .. }
             | Self::InstallerStuck { node, .. }
@@ -147,6 +165,7 @@ impl DegradedCause {
             | Self::PodNotReady { node, .. }
             | Self::PodReplaced { node, .. }
             | Self::NodeCheckFailed { node, .. }
+            | Self::OriginalNotReady { node, .. }
             | Self::UninstallPending { node, .. }
             | Self::UninstallFailed { node, .. } => Some(node),
             _ => None,
@@ -158,6 +177,7 @@ impl DegradedCause {
         match self {
             Self::ApiError(_)
             | Self::NodeUnreachable { .. }
+            | Self::ManifestMissing { .. }
             | Self::PodMissing { .. }
             | Self::PodNotReady { .. }
             | Self::PodReplaced { .. }
@@ -174,6 +194,7 @@ impl DegradedCause {
             Self::RevisionDeferred(_)
             | Self::InstallerStuck { .. }
             | Self::NodeCheckFailed { .. } => policy.deadline,
+            Self::OriginalNotReady { .. } => policy.deadline / 2,
             Self::UninstallPending { .. } => policy.deadline.min(UNINSTALL),
             _ => Duration::ZERO,
         }
@@ -184,7 +205,9 @@ impl DegradedCause {
             Some(node)
                 if matches!(
                     self,
-                    Self::UninstallPending { .. } | Self::UninstallFailed { .. }
+                    Self::OriginalNotReady { .. }
+                        | Self::UninstallPending { .. }
+                        | Self::UninstallFailed { .. }
                 ) =>
             {
                 DegradedKey::Removal(node.into())
@@ -267,6 +290,10 @@ impl fmt::Display for DegradedCause {
                 "the installer {installer} is no longer wanted but has not ended; check the \
                  node's kubelet"
             ),
+            Self::MissingValue { variable, .. } => RenderError::NoValue(variable.clone()).fmt(f),
+            Self::ManifestMissing { .. } => f.write_str(
+                "it runs no such pod, and installPolicy is ReplaceOnly; give it its manifest as you did the other nodes, or take it out of the selector",
+            ),
             Self::PodMissing { .. } => f.write_str("its pod is missing"),
             Self::PodNotReady { cause: None, .. } => f.write_str("its pod is not Ready"),
             Self::PodNotReady {
@@ -276,9 +303,9 @@ impl fmt::Display for DegradedCause {
                 f,
                 "its pod is not the one that revision {revision} installed"
             ),
-            Self::UninstallPending { cause, .. } | Self::UninstallFailed { cause, .. } => write!(
+            Self::OriginalNotReady { cause, .. } | Self::UninstallPending { cause, .. } | Self::UninstallFailed { cause, .. } => write!(
                 f,
-                "the pod is not yet removed ({cause}); set deletionPolicy: Orphan to leave it"
+                "the set is not yet uninstalled ({cause}); to give that up, set deletionPolicy: Orphan, or end a release with `kubectl staticpod resume`"
             ),
         }
     }

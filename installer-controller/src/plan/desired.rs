@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use installer_api::manifest::{Input, Manifest, Probe, items};
-use installer_api::protocol::Layout;
-use installer_api::resource::OnFailure;
+use installer_api::protocol::{Layout, UninstallMode};
+use installer_api::resource::{OnFailure, Variable};
 use installer_api::{Revision, Time};
 use kube::core::{Selector, SelectorExt};
 use serde_json::{Map, Value};
@@ -21,6 +21,10 @@ pub struct Desired {
     pub pod_name: String,
     /// Where the pod comes from.
     pub source: Source,
+    /// Values that differ from node to node. Only for a [`Source::Template`].
+    pub variables: Vec<Variable>,
+    /// The template's `configMap` volumes in whose files they are replaced too.
+    pub rendered_volumes: Vec<String>,
     /// A node runs the pod if any of these matches it.
     pub selectors: Vec<Selector>,
     /// Inputs that belong to no revision.
@@ -104,7 +108,7 @@ pub struct Policy {
     pub deadline: Duration,
     /// What a node does when its new pod misses that.
     pub on_failure: OnFailure,
-    /// Whether a startup monitor on the node watches a new pod. `None` is on for critical pods that it can probe.
+    /// Whether a startup monitor on the node watches a new pod. `None` is on for critical pods.
     pub startup_monitor: Option<bool>,
     /// The port at which an installer tries the other nodes' pods.
     pub peer_port: Option<u16>,
@@ -128,6 +132,13 @@ pub struct Policy {
     pub overwrite: Option<Revision>,
     /// Digests of changed manifests that any revision may replace.
     pub adopted: Vec<String>,
+    /// When the pod was adopted. From then on, a manifest that nobody has adopted is replaced only on a
+    /// node that joined later, and only if it has the same images.
+    pub adopted_at: Option<Time>,
+    /// Never put the pod on a node that has no manifest for it.
+    pub replace_only: bool,
+    /// Hand the pod back on every node, in this way. Only for a [`Source::Template`].
+    pub release: Option<UninstallMode>,
 }
 
 impl Default for Policy {
@@ -155,6 +166,9 @@ impl Default for Policy {
             retry_through: None,
             overwrite: None,
             adopted: Vec::new(),
+            adopted_at: None,
+            replace_only: false,
+            release: None,
         }
     }
 }
@@ -183,6 +197,8 @@ impl Desired {
             namespace: namespace.into(),
             pod_name: pod_name.into(),
             source,
+            variables: Vec::new(),
+            rendered_volumes: Vec::new(),
             selectors: vec![selector],
             certs: None,
             redeploy_reason: String::new(),
@@ -227,8 +243,10 @@ impl Desired {
     }
 
     pub(crate) fn wants_monitor(&self, pod: &Manifest) -> bool {
-        let is_critical = pod.spec()["priorityClassName"] == "system-node-critical";
-        self.policy.startup_monitor.unwrap_or(is_critical) && !Probe::all_of(pod).is_empty()
+        // The monitor sees the containers of a sandboxed runtime only through a probe.
+        let can_be_watched =
+            pod.spec()["runtimeClassName"].is_null() || !Probe::all_of(pod).is_empty();
+        self.policy.startup_monitor.unwrap_or(pod.is_critical()) && can_be_watched
     }
 }
 

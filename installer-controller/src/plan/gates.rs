@@ -9,17 +9,19 @@
 use std::fmt;
 use std::time::Duration;
 
+use installer_api::protocol::RenderError;
 use installer_api::resource::Reason;
 use installer_api::text::join_first_few;
 use installer_api::{Revision, Time};
 
-use super::NodeCheck;
 use super::budget::DisruptionBudget;
 use super::canary::Canary;
 use super::context::Context;
 use super::membership::Selection;
 use super::phase::{Disruption, NodePhase, NodeRollout, StartStep};
+use super::record::NodeRecord;
 use super::revision_failure::RevisionFailure;
+use super::{NodeCheck, PodPhase};
 
 type Gate = fn(&Candidate) -> Result<(), Blocker>;
 
@@ -28,6 +30,8 @@ const INSTALL_GATES: &[Gate] = &[
     node_is_reachable,
     rollout_is_not_paused,
     latest_revision_is_wanted,
+    node_has_values,
+    node_has_a_manifest,
     revision_has_not_failed,
     budget_has_room,
     slot_is_free,
@@ -37,6 +41,16 @@ const INSTALL_GATES: &[Gate] = &[
     loss_is_recorded,
     backoff_has_ended,
     operator_approves,
+];
+
+/// Nothing is stopped.
+const ADOPTION_GATES: &[Gate] = &[
+    node_is_selected,
+    node_is_reachable,
+    rollout_is_not_paused,
+    latest_revision_is_wanted,
+    node_has_values,
+    node_has_an_entry,
 ];
 
 /// The node is down already, and holds its slot.
@@ -80,6 +94,12 @@ pub enum Blocker {
     Paused,
     /// The latest revision is about to be replaced, or the spec is invalid.
     RevisionOutdated,
+    /// This variable has no value for the node.
+    NoValue {
+        variable: String,
+    },
+    /// The pod may only replace a manifest, and the node shows none.
+    NoManifest,
     /// The pod of this revision has failed on another node.
     RevisionFailed {
         revision: Revision,
@@ -136,6 +156,8 @@ impl Blocker {
             }
             | Self::NoEntry => Slot::Unchanged,
             Self::NotSelected
+            | Self::NoValue { .. }
+            | Self::NoManifest
             | Self::Canary { .. }
             | Self::RevisionFailed { .. }
             | Self::BudgetExhausted { .. }
@@ -156,6 +178,8 @@ impl fmt::Display for Blocker {
             Self::Canary { node, soak, .. } => {
                 write!(formatter, "the canary on {node} to stay Ready for {soak:?}")
             }
+            Self::NoValue { variable } => write!(formatter, "a value for {variable}"),
+            Self::NoManifest => formatter.write_str("a manifest to replace"),
             Self::NodeUnreachable => formatter.write_str("the node to be reachable"),
             Self::Paused => formatter.write_str("the rollout to be resumed"),
             Self::RevisionOutdated => formatter.write_str("the next revision"),
@@ -195,6 +219,11 @@ pub fn waiting_for(node: &NodeRollout, admission: &Admission, is_brief: bool) ->
         (_, NodePhase::Skipped) => "the node to return; it is skipped",
         _ if !node.view.is_reachable() => "the node to be reachable",
         (_, NodePhase::Unreachable) => "the node to be reachable",
+        (_, NodePhase::Uninstalling { uninstaller, .. })
+            if uninstaller.phase == PodPhase::Succeeded =>
+        {
+            "its original pod to be available"
+        }
         (
             _,
             NodePhase::Pending {
@@ -202,7 +231,7 @@ pub fn waiting_for(node: &NodeRollout, admission: &Admission, is_brief: bool) ->
                 ..
             }
             | NodePhase::Uninstalling { .. },
-        ) => "its pod to be removed",
+        ) => "its uninstaller",
         (Admission::Withdrawn, _) | (_, NodePhase::InstallerTerminating { .. }) => {
             "its withdrawn installer to end"
         }
@@ -276,11 +305,9 @@ impl<'a> Gates<'a> {
             return false;
         }
         if let Some(mirror) = node.view.mirror {
-            let is_ours = mirror
-                .install
-                .as_ref()
-                .is_some_and(|id| self.context.is_known_revision(id));
-            return is_ours && mirror.ready_since.is_none() && mirror.fallback.is_none();
+            return node.view.has_pod_of_ours(self.context)
+                && mirror.ready_since.is_none()
+                && mirror.fallback.is_none();
         }
         // Any other failure shows that the node has a manifest, though it has no mirror pod.
         let failure = self
@@ -311,6 +338,14 @@ pub struct Candidate<'c, 'a> {
 impl Candidate<'_, '_> {
     pub fn pass_gates(&self) -> Result<(), Blocker> {
         let gates = match self.disruption {
+            Disruption::Install
+                if self
+                    .node
+                    .view
+                    .awaits_adoption(&self.node.record, self.gates.context) =>
+            {
+                ADOPTION_GATES
+            }
             Disruption::Install | Disruption::Reinstall { .. } => INSTALL_GATES,
             Disruption::Rollback => ROLLBACK_GATES,
             Disruption::ProbationRollback => PROBATION_ROLLBACK_GATES,
@@ -347,6 +382,26 @@ fn rollout_is_not_paused(Candidate { gates, .. }: &Candidate) -> Result<(), Bloc
 fn latest_revision_is_wanted(Candidate { gates, .. }: &Candidate) -> Result<(), Blocker> {
     if gates.context.is_latest_outdated() || gates.context.latest.is_none() {
         return Err(Blocker::RevisionOutdated);
+    }
+    Ok(())
+}
+
+fn node_has_values(Candidate { node, gates, .. }: &Candidate) -> Result<(), Blocker> {
+    let values = gates
+        .context
+        .latest
+        .map(|latest| latest.variables.values(node.name()));
+    if let Some(Err(RenderError::NoValue(variable))) = values {
+        return Err(Blocker::NoValue { variable });
+    }
+    Ok(())
+}
+
+/// A node that has had an installer may have a manifest and no mirror pod, so there the installer decides.
+fn node_has_a_manifest(Candidate { node, gates, .. }: &Candidate) -> Result<(), Blocker> {
+    let is_new = node.record == NodeRecord::default();
+    if gates.context.policy.replace_only && is_new && node.view.mirror.is_none() {
+        return Err(Blocker::NoManifest);
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use installer_api::Revision;
+use installer_api::manifest::Manifest;
 use installer_api::protocol::{InstallMode, Peers};
 use serde_json::Value;
 
@@ -11,8 +12,7 @@ use super::gates::Gates;
 use super::node_view::NodeView;
 use super::phase::NodeRollout;
 use super::prune::kept_revisions;
-use super::trust::is_unproven;
-use super::{Budget, Install, Latest};
+use super::{Budget, Install};
 
 /// The attempt at `node`'s target. `selected` is every selected node, this one included.
 pub fn describe(node: &NodeRollout, selected: &[NodeRollout], gates: &Gates) -> Option<Install> {
@@ -57,10 +57,17 @@ pub fn describe(node: &NodeRollout, selected: &[NodeRollout], gates: &Gates) -> 
     }
 
     let may_overlap = context.policy.budget != Budget::Serial && node.view.mirror.is_none();
-    if may_overlap && gates.is_first_install(node) {
+    let is_adoption = node.view.awaits_adoption(&node.record, context);
+    if is_adoption || (may_overlap && gates.is_first_install(node)) {
         install.mode = InstallMode::FirstInstall;
     }
-    install.pull = images_to_pull(&node.view, context.latest?);
+    let latest = context.latest?;
+    if !is_adoption {
+        install.pull = images_to_pull(
+            &node.view,
+            &latest.variables.render(&latest.pod, node.name()).ok()?,
+        );
+    }
     install.monitor = context.installs_monitor();
     install.may_keep_pod = context.layout.rules.keeps_unchanged_pods && node.view.is_ready();
     Some(install)
@@ -77,10 +84,11 @@ fn last_available(node: &NodeRollout) -> Option<Revision> {
 }
 
 fn is_current_unproven(node: &NodeRollout, context: &Context) -> bool {
-    let Some(current) = node.record.current else {
-        return false;
-    };
-    node.record.awaits_rollback_of(current) || is_unproven(context.observed.status, current)
+    let NodeRollout { view, record, .. } = node;
+    view.has_unproven_pod(record, context)
+        || record
+            .current
+            .is_some_and(|current| record.awaits_rollback_of(current))
 }
 
 fn peers(node: &NodeRollout, selected: &[NodeRollout], port: u16, budget: Budget) -> Peers {
@@ -102,9 +110,9 @@ fn peers(node: &NodeRollout, selected: &[NodeRollout], port: u16, budget: Budget
 }
 
 /// The images whose pull could fail after the old pod has stopped, each with its pull policy.
-fn images_to_pull(node: &NodeView, latest: &Latest) -> Vec<(String, String)> {
+fn images_to_pull(node: &NodeView, pod: &Manifest) -> Vec<(String, String)> {
     let mut pull = Vec::new();
-    for (_, container) in latest.pod.containers() {
+    for (_, container) in pod.containers() {
         let image = container["image"].as_str().unwrap_or_default();
         let policy = pull_policy(container, image);
         let is_present = node.node.images.contains(image)

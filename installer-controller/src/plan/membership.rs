@@ -47,7 +47,7 @@ impl fmt::Display for Departure {
             Self::Deleted => "is gone",
             Self::Rebuilt => "was rebuilt",
             Self::Orphaned => "is no longer selected, and keeps its pod",
-            Self::Uninstalled => "has had its pod removed",
+            Self::Uninstalled => "has had the set uninstalled",
         })
     }
 }
@@ -105,16 +105,16 @@ impl<'a> Membership<'a> {
     fn add_unselected(&mut self, node: NodeView<'a>, entry: &'a NodeStatus, context: &Context) {
         // Unselecting an unreachable node is how an admin goes on without it, so that must not wait.
         let is_given_up =
-            is_skipped(&node, context) || (!context.removes_pods() && !node.is_reachable());
-        let departure = if node
-            .uninstaller
-            .is_some_and(|pod| pod.phase == PodPhase::Succeeded)
-        {
+            is_skipped(&node, context) || (!context.uninstalls() && !node.is_reachable());
+        let departure = if node.uninstaller.is_some_and(|pod| {
+            pod.phase == PodPhase::Succeeded
+                && (!context.restores_originals() || has_original_back(&node, pod))
+        }) {
             Departure::Uninstalled
         } else if is_given_up {
             Departure::Orphaned
         } else {
-            if !context.removes_pods() {
+            if !context.uninstalls() {
                 self.obsolete_uninstallers.extend(node.uninstaller);
             }
             self.leaving.push((node, entry));
@@ -123,4 +123,9 @@ impl<'a> Membership<'a> {
         self.obsolete_uninstallers.extend(node.uninstaller);
         self.departed.push((node.name, departure));
     }
+}
+
+fn has_original_back(node: &NodeView, uninstaller: &Pod) -> bool {
+    let is_original = node.mirror.is_some_and(|mirror| mirror.install.is_none());
+    node.is_available() && (is_original || uninstaller.kept_manifest().is_some())
 }

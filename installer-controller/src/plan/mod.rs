@@ -32,6 +32,7 @@ mod probation;
 mod prune;
 mod record;
 mod refusal;
+mod rendering;
 mod revision_failure;
 mod revision_statuses;
 mod revisions;

@@ -10,7 +10,8 @@ use super::context::Context;
 use super::crash_loop::PodHistory;
 use super::record::NodeRecord;
 use super::timer::{Deadline, Timer};
-use super::{Node, Pod};
+use super::trust::is_unproven;
+use super::{Budget, Node, Pod};
 
 pub struct NodeView<'a> {
     pub name: &'a str,
@@ -109,6 +110,40 @@ impl<'a> NodeView<'a> {
     pub fn runs(&self, revision: Revision, record: &NodeRecord, context: &Context) -> bool {
         self.mirror
             .is_some_and(|mirror| context.runs_revision(mirror, record, revision))
+    }
+
+    /// Whether its current revision left it a pod that had proved itself before. That pod says nothing about
+    /// the revision, so it is no canary, and is not rolled back with the revision.
+    pub fn has_kept_proven_pod(&self, record: &NodeRecord, context: &Context) -> bool {
+        self.mirror.is_some_and(|mirror| {
+            record.has_kept(mirror)
+                && (!self.has_pod_of_ours(context)
+                    || mirror.revision <= context.observed.status.stable())
+        })
+    }
+
+    /// Whether its pod is from one of this resource's revisions.
+    pub fn has_pod_of_ours(&self, context: &Context) -> bool {
+        let install = self.mirror.and_then(|mirror| mirror.install.as_ref());
+        install.is_some_and(|id| context.is_known_revision(id))
+    }
+
+    /// Whether the pod that it runs has failed elsewhere, or was replaced before it had passed its soak.
+    pub fn has_unproven_pod(&self, record: &NodeRecord, context: &Context) -> bool {
+        !self.has_kept_proven_pod(record, context)
+            && record
+                .current
+                .is_some_and(|current| is_unproven(context.observed.status, current))
+    }
+
+    /// Whether its next installer only has to confirm that it runs an adopted pod already. That stops nothing,
+    /// so all nodes do it at once. If the pod turns out to differ, the node queues like any other.
+    pub fn awaits_adoption(&self, record: &NodeRecord, context: &Context) -> bool {
+        context.policy.replace_only
+            && context.policy.budget != Budget::Serial
+            && record.current.is_none()
+            && record.failed.is_none()
+            && self.mirror.is_some()
     }
 
     /// Whether its pod was put back because `revision` failed, other than by an admin.

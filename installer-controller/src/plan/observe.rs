@@ -64,7 +64,7 @@ pub fn observe_leaving<'a>(
         let failure = Failure::new(Reason::Withdrawn, "the node is no longer selected");
         return Transition::Released(Some((target, failure))).into();
     }
-    if !context.removes_pods() {
+    if !context.uninstalls() {
         return NodePhase::Orphaning.into();
     }
     if let Some(uninstaller) = node.uninstaller {
@@ -125,12 +125,29 @@ fn without_target<'a>(node: &NodeView, record: &NodeRecord, context: &Context) -
         return Transition::Failed(latest, failure).into();
     }
     if is_outdated {
+        if let Some(digest) = unchanged_manifest(node, record, context) {
+            return Transition::Succeeded {
+                revision: latest,
+                kept_manifest: Some(digest),
+            }
+            .into();
+        }
         return pending(Disruption::Install, latest, record, context).into();
     }
     if !node.is_reachable() || node.runs(latest, record, context) {
         return NodePhase::Idle.into();
     }
     without_pod(node, context).into()
+}
+
+/// The digest of the node's manifest, if the latest revision changes only other nodes' values. That needs no installer.
+fn unchanged_manifest(node: &NodeView, record: &NodeRecord, context: &Context) -> Option<String> {
+    let current = record.current?;
+    let is_unchanged = context.latest?.leaves_unchanged(node.name, current)
+        && node.is_ready()
+        && node.runs(current, record, context)
+        && !record.has_unfinished_attempt();
+    node.mirror.filter(|_| is_unchanged)?.digest.clone()
 }
 
 /// The node was up to date. A wiped disk, a restore by hand or an etcd restore leads here.

@@ -15,7 +15,7 @@ use super::membership::{Departure, Membership};
 use super::node_view::{NodeView, installers_on};
 use super::observe::{observe, observe_leaving};
 use super::phase::{Disruption, Failure, NodePhase, NodeRollout};
-use super::record::NodeRecord;
+use super::record::{FailedRevision, NodeRecord};
 use super::stale_installers::StaleInstallers;
 use super::summarize::summarize;
 use super::timer::{Deadline, Schedule, Timer};
@@ -318,7 +318,15 @@ impl<'c, 'a> Planner<'c, 'a> {
                     .push(Event::normal("NodeCurrentRevisionChanged", message).on(node));
             }
             Transition::Failed(revision, failure) => {
-                self.record_failure(revision, failure, node, record)
+                self.record_failure(revision, failure, node, record);
+                // Such an install needed no slot, so its target is no claim to one.
+                if record
+                    .failed
+                    .as_ref()
+                    .is_some_and(FailedRevision::has_only_found_a_manifest)
+                {
+                    record.target = None;
+                }
             }
             Transition::Released(abandoned) => {
                 if let Some((revision, failure)) = abandoned {

@@ -17,7 +17,10 @@ pub fn failure(
     context: &Context,
 ) -> Option<Failure> {
     let mirror = node.mirror?;
-    if !context.trust.is_on_probation || !node.is_reachable() {
+    if !context.trust.is_on_probation
+        || !node.is_reachable()
+        || node.has_kept_proven_pod(record, context)
+    {
         return None;
     }
 
@@ -53,6 +56,7 @@ pub fn deadline(node: &NodeView, record: &NodeRecord, context: &Context) -> Opti
     let is_watched = context.trust.is_on_probation
         && record.current == Some(latest)
         && record.target.is_none()
+        && !node.has_kept_proven_pod(record, context)
         && node.is_reachable()
         && node.runs(latest, record, context);
     let has_soaked = context.trust.is_promoted
@@ -135,5 +139,6 @@ pub fn must_follow(
     node.is_selected
         && is_at_rest
         && !has_had_its_turn
+        && !node.view.has_kept_proven_pod(&node.record, context)
         && node.view.runs(latest, &node.record, context)
 }

@@ -116,7 +116,11 @@ impl NodeRecord {
 
     /// Whether an attempt failed here, and no success has followed it.
     pub fn has_unfinished_attempt(&self) -> bool {
-        self.failed.as_ref().map(|failed| failed.revision) > self.current
+        let failed = self
+            .failed
+            .as_ref()
+            .filter(|failed| !failed.has_only_found_a_manifest());
+        failed.map(|failed| failed.revision) > self.current
     }
 
     /// Records a failed attempt, which also gives the next attempt its number.
@@ -215,6 +219,11 @@ impl FailedRevision {
             (Some(PodOutcome::FellBack) | None, Some(installer)) => installer.reason,
             (None, None) => Reason::InstallerFailed,
         }
+    }
+
+    /// Whether the only attempt so far was a first install that found a manifest, and so wrote nothing.
+    pub fn has_only_found_a_manifest(&self) -> bool {
+        self.reason() == Reason::ManifestExists && self.failures == 1
     }
 
     /// The messages that belong to [`Self::reason`]: the installer's first, and the pod's last.

@@ -1,16 +1,17 @@
 //! Whether the latest revision holds what is wanted, and if not, what the next one should hold.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use installer_api::Revision;
 use installer_api::manifest::{Input, InputKind, Manifest, ManifestError};
 use installer_api::protocol::{
-    Layout, Lookup, ReadObject, RevisionMarker, SharedCopies, Snapshot, SnapshotError, Summary,
+    Layout, Lookup, ReadObject, RevisionMarker, SharedCopies, Snapshot, SnapshotError, Variables,
     names,
 };
 use installer_api::resource::Status;
 
-use super::{DegradedCause, Desired, Source};
+use super::{DegradedCause, Desired, Nodes, Source, rendering};
 
 /// How many stable revisions a new one is compared with: the one that runs, and the one before it.
 const COMPARED_REVISIONS: usize = 2;
@@ -33,8 +34,12 @@ pub struct Revisions {
 pub struct Latest {
     /// Its number.
     pub number: Revision,
-    /// Its pod, before its volumes are mounted from a node's disk.
+    /// Its pod, before it has a node's values and its volumes are mounted from that node's disk.
     pub pod: Manifest,
+    /// Its variables.
+    pub variables: Arc<Variables>,
+    /// A stable revision that differs from it in its variables alone, with those.
+    pub other_values: Option<(Revision, Arc<Variables>)>,
     /// Whether it ships library-go's startup monitor, which then decides about falling back.
     pub ships_monitor: bool,
     /// Whether it is the release that the operator is about to claim.
@@ -45,6 +50,20 @@ pub struct Latest {
     pub same_as: Option<Revision>,
     /// The same, or one that differs only by a forced restart.
     pub repeats: Option<Revision>,
+}
+
+impl Latest {
+    /// Whether it is known to give `node` the same pod and files as the revision `current` does.
+    pub(super) fn leaves_unchanged(&self, node: &str, current: Revision) -> bool {
+        self.other_values
+            .as_ref()
+            .is_some_and(|(revision, earlier)| {
+                *revision == current
+                    && earlier
+                        .values(node)
+                        .is_ok_and(|values| self.variables.values(node) == Ok(values))
+            })
+    }
 }
 
 /// Whether another revision is needed.
@@ -74,6 +93,8 @@ pub struct NewRevision {
     pub reason: String,
     /// Its pod and inputs.
     pub snapshot: Snapshot,
+    /// One selected node for each distinct rendering of the pod.
+    pub distinct_nodes: Vec<String>,
     /// The inputs that differ from the latest revision's.
     pub changed: Vec<Input>,
     /// Whether it goes back to the pinned or the stable revision, which must not wait.
@@ -87,6 +108,7 @@ pub fn assess(
     desired: &Desired,
     owner_uid: &str,
     status: &Status,
+    nodes: &Nodes,
     markers: &BTreeMap<Revision, RevisionMarker>,
     read: ReadObject,
 ) -> Revisions {
@@ -139,11 +161,11 @@ pub fn assess(
         .collect();
 
     let next_number = newest.max(highest_taken).unwrap_or(0).saturating_add(1);
-    let wanted_now = wanted(desired, desired.policy.pinned, &layout, &uids, read);
+    let wanted_now = wanted(desired, desired.policy.pinned, &layout, &uids, nodes, read);
     let mut is_spec_hidden = false;
     if let (Ok(pinned), Some(_)) = (&wanted_now, desired.policy.pinned) {
-        let unpinned = wanted(desired, None, &layout, &uids, read);
-        is_spec_hidden = !unpinned.is_ok_and(|unpinned| is_same(&unpinned, pinned));
+        let unpinned = wanted(desired, None, &layout, &uids, nodes, read);
+        is_spec_hidden = !unpinned.is_ok_and(|unpinned| is_same(&layout, &unpinned, pinned));
     }
     let next = match wanted_now {
         _ if !desired.policy.managed => Next::Deferred(DegradedCause::RevisionDeferred(
@@ -156,6 +178,7 @@ pub fn assess(
             latest.as_ref(),
             &earlier,
             next_number,
+            nodes,
         ),
         Err(cause @ DegradedCause::UnreadableInput { .. }) => Next::Deferred(cause),
         Err(cause) => Next::Refused(cause),
@@ -166,7 +189,7 @@ pub fn assess(
         let is_pinned_copy = desired.policy.pinned.is_some() && matches!(next, Next::None);
         let same = earlier
             .iter()
-            .find(|(_, earlier)| is_pinned_copy || is_same(&snapshot, earlier));
+            .find(|(_, earlier)| is_pinned_copy || is_same(&layout, &snapshot, earlier));
         let without_restart = |snapshot: &Snapshot| {
             let mut snapshot = snapshot.clone();
             snapshot.set_redeploy_reason(&layout, "any");
@@ -174,10 +197,23 @@ pub fn assess(
         };
         let restarted = || {
             earlier.iter().find(|(_, earlier)| {
-                is_same(&without_restart(&snapshot), &without_restart(earlier))
+                is_same(
+                    &layout,
+                    &without_restart(&snapshot),
+                    &without_restart(earlier),
+                )
             })
         };
+        let has_other_values = |(_, earlier): &&Stored| {
+            !snapshot.variables.definitions.is_empty()
+                && snapshot.variables.rendered_volumes == earlier.variables.rendered_volumes
+                && snapshot.is_same_but_for_variables(&layout, earlier)
+        };
         Latest {
+            other_values: earlier
+                .iter()
+                .find(has_other_values)
+                .map(|(number, earlier)| (*number, earlier.variables.clone())),
             same_as: same.map(|(number, _)| *number),
             repeats: same.or_else(restarted).map(|(number, _)| *number),
             ..describe_latest(desired, &layout, number, snapshot)
@@ -194,9 +230,9 @@ pub fn assess(
 /// A stored revision, with its number.
 type Stored = (Revision, Snapshot);
 
-fn is_same(left: &Snapshot, right: &Snapshot) -> bool {
-    let is_known = left.unreadable_input().is_none() && right.unreadable_input().is_none();
-    is_known && left.changes_since(Some(right)).is_empty()
+/// Whether the two give the same pod and files to every node that both know.
+fn is_same(layout: &Layout, left: &Snapshot, right: &Snapshot) -> bool {
+    left.variables.agrees_with(&right.variables) && left.is_same_but_for_variables(layout, right)
 }
 
 fn compare(
@@ -206,9 +242,20 @@ fn compare(
     latest: Option<&Stored>,
     earlier: &[Stored],
     number: Revision,
+    nodes: &Nodes,
 ) -> Next {
+    // A node that has left is no reason for a revision.
+    if let Some((_, latest)) = latest
+        && latest.variables.covers(&wanted.variables)
+    {
+        wanted.set_variables(layout, latest.variables.clone());
+    }
     let changes = wanted.changes_since(latest.map(|(_, snapshot)| snapshot));
     if !changes.is_empty() {
+        let distinct_nodes = rendering::distinct_nodes(&wanted.variables, desired, nodes);
+        if let Err(cause) = rendering::validate(desired, layout, &wanted, &distinct_nodes) {
+            return Next::Refused(cause);
+        }
         let mut reasons: Vec<String> = changes.iter().map(ToString::to_string).collect();
         if let Some(pinned) = desired.policy.pinned {
             reasons.insert(0, format!("pinned to revision {pinned}"));
@@ -222,7 +269,10 @@ fn compare(
             reason: reasons.join(","),
             changed: changes.into_iter().map(|change| change.input).collect(),
             is_return: desired.policy.pinned.is_some()
-                || earlier.iter().any(|(_, stable)| is_same(&wanted, stable)),
+                || earlier
+                    .iter()
+                    .any(|(_, stable)| is_same(layout, &wanted, stable)),
+            distinct_nodes,
             snapshot: wanted,
         });
     }
@@ -259,6 +309,8 @@ fn describe_latest(
         reads_secret: inputs.any(|input| input.kind == InputKind::Secret),
         same_as: None,
         repeats: None,
+        other_values: None,
+        variables: snapshot.variables,
         pod: snapshot.pod,
     }
 }
@@ -269,6 +321,7 @@ fn wanted(
     pinned: Option<Revision>,
     layout: &Layout,
     uids: &BTreeMap<Revision, String>,
+    nodes: &Nodes,
     read: ReadObject,
 ) -> Result<Snapshot, DegradedCause> {
     if let Some(invalid) = &desired.invalid {
@@ -309,7 +362,12 @@ fn wanted(
             cause.into(),
         )));
     }
-    validate(desired, layout, &snapshot).map_err(invalid)?;
+    let variables = match pinned {
+        Some(_) => Variables::clone(&snapshot.variables),
+        None => Variables::new(&desired.variables, &desired.rendered_volumes),
+    };
+    snapshot.set_variables(layout, rendering::read_nodes(variables, desired, nodes));
+    rendering::validate(desired, layout, &snapshot, &[])?;
     snapshot.set_redeploy_reason(layout, &desired.redeploy_reason);
 
     for input in desired.certs.iter().flat_map(|certs| &certs.inputs) {
@@ -321,28 +379,4 @@ fn wanted(
         }
     }
     Ok(snapshot)
-}
-
-/// Makes the installer's own checks now, so that no revision is created that would fail them.
-fn validate(desired: &Desired, layout: &Layout, snapshot: &Snapshot) -> Result<(), ManifestError> {
-    let pod = &snapshot.pod;
-    let expected_name = format!("{}/{}", desired.namespace, desired.pod_name);
-    if pod.full_name() != expected_name {
-        let problem = format!(
-            "names the pod {}, but it is looked for as {expected_name}",
-            pod.full_name()
-        );
-        return Err(ManifestError::field("metadata", problem));
-    }
-    if desired.policy.startup_monitor == Some(true) && !desired.wants_monitor(pod) {
-        return Err(ManifestError::field(
-            "spec",
-            "a startup monitor needs hostNetwork and an httpGet or tcpSocket probe",
-        ));
-    }
-    for volume in layout.volumes(pod)? {
-        let keys = snapshot.summary_of(&volume.input).map(Summary::keys);
-        volume.files(&keys.unwrap_or_default())?;
-    }
-    layout.example_manifest(pod)?.validate()
 }

@@ -201,6 +201,12 @@ fn progressing(
 /// The reason and the explanation for `Progressing`, if the rollout is not simply going on.
 fn why_not_advancing(selected: &[&NodeRollout], gates: &Gates) -> Option<(&'static str, String)> {
     let context = gates.context;
+    if context.policy.release.is_some() && !context.policy.paused {
+        return Some((
+            "Releasing",
+            "the pods are being handed back to their nodes".into(),
+        ));
+    }
     if context.observed.deleting && context.policy.paused {
         return Some((
             "Paused",
@@ -353,15 +359,26 @@ fn wait_cause(
         node: node(),
         installer: installer.name.clone(),
     };
-    if let Admission::Blocked(Blocker::OperatorCheck {
-        denial: Some(denial),
-        ..
-    }) = admission
-    {
-        return Some(DegradedCause::NodeCheckFailed {
-            node: node(),
-            denial: denial.clone(),
-        });
+    match admission {
+        Admission::Blocked(Blocker::OperatorCheck {
+            denial: Some(denial),
+            ..
+        }) => {
+            return Some(DegradedCause::NodeCheckFailed {
+                node: node(),
+                denial: denial.clone(),
+            });
+        }
+        Admission::Blocked(Blocker::NoValue { variable }) => {
+            return Some(DegradedCause::MissingValue {
+                node: node(),
+                variable: variable.clone(),
+            });
+        }
+        Admission::Blocked(Blocker::NoManifest) => {
+            return Some(DegradedCause::ManifestMissing { node: node() });
+        }
+        _ => {}
     }
     match &rollout.phase {
         NodePhase::Skipped => None,
@@ -369,6 +386,12 @@ fn wait_cause(
             Some(DegradedCause::UninstallPending {
                 node: node(),
                 cause: "the node is unreachable".into(),
+            })
+        }
+        NodePhase::Uninstalling { uninstaller, .. } if uninstaller.phase == PodPhase::Succeeded => {
+            Some(DegradedCause::OriginalNotReady {
+                node: node(),
+                cause: rollout.view.explain("its original pod is not available"),
             })
         }
         NodePhase::Uninstalling { uninstaller, .. } => {

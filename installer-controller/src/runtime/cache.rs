@@ -174,6 +174,32 @@ impl Store {
         self.watches.get(watch).map_or(0, |status| status.lists)
     }
 
+    /// The keys of the resources in `namespace` that have no entry for `node`, and do not select it.
+    pub fn resources_without(&self, namespace: &str, node: &str) -> Vec<String> {
+        let Some(labels) = self.nodes.get(node).map(|node| &node.labels) else {
+            return Vec::new();
+        };
+        let has_left = |(key, resource): &(&String, &Arc<StoredResource>)| {
+            let is_unselected = self.subscriptions.get(*key).is_some_and(|subscription| {
+                subscription.namespace == namespace
+                    && !subscription
+                        .selectors
+                        .iter()
+                        .any(|selector| selector.matches(labels))
+            });
+            is_unselected
+                && resource
+                    .status
+                    .as_ref()
+                    .is_ok_and(|status| status.node(node).is_none())
+        };
+        self.resources
+            .iter()
+            .filter(has_left)
+            .map(|(key, _)| key.clone())
+            .collect()
+    }
+
     pub fn set_node(&mut self, name: String, node: Option<Node>) {
         let earlier = self.nodes.remove(&name);
         if earlier != node {

@@ -222,7 +222,14 @@ impl ContentCache {
             );
         }
         let uid = resource.metadata.uid.as_deref().unwrap_or_default();
-        let revisions = assess(desired, uid, &resource.status, &markers, &mut read);
+        let revisions = assess(
+            desired,
+            uid,
+            &resource.status,
+            &store.nodes,
+            &markers,
+            &mut read,
+        );
         if !unread.is_empty() {
             return Err(unread);
         }

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use installer_api::protocol::names::{INSTALLER_BINARY, POD_LOG_DIR};
 use installer_api::protocol::{
     CertLists, HostMount, InputLists, InstallArgs, InstallMode, InstallRequest, Layout,
-    MonitorRequest, REQUEST_VARIABLE, UninstallArgs, annotation, node_container, to_flags,
+    MonitorRequest, REQUEST_VARIABLE, UninstallArgs, UninstallMode, UnknownManifest, annotation,
+    node_container, node_pod_spec, to_flags,
 };
 use k8s_openapi::api::core::v1::{
     Capabilities, Container, EmptyDirVolumeSource, EnvVar, EnvVarSource, ObjectFieldSelector, Pod,
-    PodSecurityContext, PodSpec, SecurityContext, Toleration, Volume, VolumeMount,
+    PodSecurityContext, PodSpec, SecurityContext, Volume, VolumeMount,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::ObjectMeta;
@@ -27,6 +28,8 @@ pub struct NodePods<'a> {
     pub layout: &'a Layout,
     /// The resource's API path, if the installer may read the resource.
     pub owner_path: Option<String>,
+    /// The other resources of this kind that have left the node, each as `namespace/name`.
+    pub former_owners: Vec<String>,
 }
 
 impl NodePods<'_> {
@@ -57,7 +60,7 @@ impl NodePods<'_> {
             ..self.container("installer", "installer", flags, &mounts)
         };
 
-        let mut spec = pod_spec(&install.node, container, &mounts);
+        let mut spec = node_pod_spec(&install.node, container, &mounts);
         spec.service_account_name = Some(rbac::service_account_name(self.layout));
         // A member of a group may give files to that group, and needs no capability for it.
         if let Some(group) = latest.and_then(|latest| self.layout.file_group(&latest.pod)) {
@@ -104,12 +107,17 @@ impl NodePods<'_> {
         let flags = to_flags(&UninstallArgs {
             set: self.desired.pod_name.clone(),
             namespace: self.desired.namespace.clone(),
+            mode: Some(self.desired.policy.release.unwrap_or(UninstallMode::Remove)),
             resource_dir: self.resource_dir(),
             pod_manifest_dir: self.options.pod_manifest_dir.clone().into(),
             manifest_name: self.layout.custom_manifest_name(),
         })?;
-        let mounts = self.mounts();
-        let mut spec = pod_spec(
+        // It removes the set's own directory, so that must not be a mount point.
+        let mounts = [
+            HostMount::create("resources", &self.options.resource_dir),
+            HostMount::create("manifests", &self.options.pod_manifest_dir),
+        ];
+        let mut spec = node_pod_spec(
             node,
             self.container("uninstaller", "uninstall", flags, &mounts),
             &mounts,
@@ -183,6 +191,16 @@ impl NodePods<'_> {
             monitor,
             overwrite: policy.overwrite == Some(install.revision),
             adopted: policy.adopted.clone(),
+            unknown_manifest: match policy.adopted_at {
+                None => UnknownManifest::Replace,
+                Some(adopted_at) if node.created > Some(adopted_at) => {
+                    UnknownManifest::ReplaceIfSameImages
+                }
+                Some(_) => UnknownManifest::Leave,
+            },
+            replace_only: policy.replace_only,
+            former_owners: self.former_owners.clone(),
+            literal_address: policy.adopted_at.and(node.address),
         }
     }
 
@@ -318,24 +336,6 @@ impl NodePods<'_> {
     }
 }
 
-fn pod_spec(node: &str, container: Container, mounts: &[HostMount]) -> PodSpec {
-    PodSpec {
-        node_name: Some(node.into()),
-        // The pod network may itself depend on the static pod.
-        host_network: Some(true),
-        restart_policy: Some("Never".into()),
-        priority_class_name: Some("system-node-critical".into()),
-        tolerations: Some(vec![Toleration {
-            operator: Some("Exists".into()),
-            ..Toleration::default()
-        }]),
-        enable_service_links: Some(false),
-        containers: vec![container],
-        volumes: Some(mounts.iter().map(HostMount::volume).collect()),
-        ..PodSpec::default()
-    }
-}
-
 #[cfg(test)]
 mod tests {
 
@@ -380,6 +380,7 @@ mod tests {
             desired,
             layout: &desired.layout(),
             owner_path: None,
+            former_owners: Vec::new(),
         };
         let spec = pods
             .installer(&install, &Node::default(), None)

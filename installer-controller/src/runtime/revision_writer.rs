@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, TryStreamExt, stream};
 use installer_api::client::{Api, ApiError, CONCURRENCY, Collection};
 use installer_api::manifest::{Content, Input, InputKind};
-use installer_api::protocol::{Layout, Lookup, RevisionMarker, Summary, annotation};
+use installer_api::protocol::{Layout, Lookup, RevisionMarker, Snapshot, Summary, annotation};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::params::ValidationDirective;
@@ -46,23 +46,37 @@ impl<Cause: Into<DegradedCause>> From<Cause> for WriteError {
 }
 
 impl RevisionWriter<'_> {
-    /// Has the API server validate the pod, as the mirror pod that it would become on `node`.
-    pub async fn dry_run(&self, node: &str) -> Result<(), DegradedCause> {
+    /// Has the API server validate each distinct rendering of the pod, as the mirror pod that it would become.
+    pub async fn dry_run(&self) -> Result<(), DegradedCause> {
+        let runs: Vec<_> = self
+            .revision
+            .distinct_nodes
+            .iter()
+            .map(|node| self.dry_run_for(node))
+            .collect();
+        stream::iter(runs).buffered(CONCURRENCY).try_collect().await
+    }
+
+    async fn dry_run_for(&self, node: &str) -> Result<(), DegradedCause> {
+        let Snapshot { pod, variables, .. } = &self.revision.snapshot;
         let invalid = |cause: String| {
-            DegradedCause::InvalidTemplate(format!("the API server refuses the pod: {cause}"))
+            let whose = if variables.definitions.is_empty() {
+                String::new()
+            } else {
+                format!(" with the values of {node}")
+            };
+            DegradedCause::InvalidTemplate(format!(
+                "the API server refuses the pod{whose}: {cause}"
+            ))
         };
-        let mut pod = self
-            .layout
-            .example_manifest(&self.revision.snapshot.pod)
+        let pod = variables
+            .render(pod, node)
             .map_err(|error| invalid(error.to_string()))?;
-        pod.set_annotation(annotation::MIRROR, "dry-run");
-        let mut pod = pod.into_value();
-        pod["metadata"] = json!({
-            "name": format!("{}-dry-run", self.desired.pod_name),
-            "labels": pod["metadata"]["labels"],
-            "annotations": pod["metadata"]["annotations"],
-        });
-        pod["spec"]["nodeName"] = node.into();
+        let pod = self
+            .layout
+            .example_manifest(&pod)
+            .map_err(|error| invalid(error.to_string()))?
+            .to_dry_run(node);
         let validation = if self.layout.rules.rejects_unknown_fields {
             ValidationDirective::Strict
         } else {
@@ -74,8 +88,6 @@ impl RevisionWriter<'_> {
         );
         match pods.dry_run(&pod, validation).await {
             Ok(()) => Ok(()),
-            // The API server finds that a name is taken only after the pod has passed validation.
-            Err(error) if error.is_conflict() => Ok(()),
             Err(error) if matches!(error.code(), Some(400 | 422)) => {
                 Err(invalid(error.source.to_string()))
             }

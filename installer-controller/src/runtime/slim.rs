@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use installer_api::Time;
 use installer_api::protocol::{InstallId, annotation, names};
+use installer_api::resource::NodeField;
 use installer_api::text::{canonical_number, one_line};
 use kube::core::Object;
 use serde::Deserialize;
@@ -129,10 +130,10 @@ pub fn node(
     }: ApiNode,
 ) -> Node {
     let status = status.unwrap_or_default();
-    let internal = status
-        .addresses
-        .iter()
-        .find(|address| address.r#type == "InternalIP");
+    let listed = status.addresses.iter();
+    let addresses = NodeField::first_addresses(
+        listed.map(|entry| (entry.r#type.as_str(), entry.address.as_str())),
+    );
     Node {
         uid: metadata.uid.unwrap_or_default(),
         created: metadata.creation_timestamp.as_ref().and_then(to_chrono),
@@ -140,7 +141,11 @@ pub fn node(
         ready: true_condition(&status.conditions, "Ready").is_some(),
         boot_id: status.node_info.boot_id,
         unschedulable: spec.unschedulable,
-        address: internal.and_then(|address| address.address.parse().ok()),
+        address: addresses
+            .get(&NodeField::InternalIP)
+            .and_then(|address| address.parse().ok()),
+        addresses,
+        annotations: metadata.annotations.unwrap_or_default(),
         images: status
             .images
             .iter()
@@ -260,7 +265,9 @@ pub fn pod(
         install: annotations
             .get(annotation::INSTALL)
             .and_then(|id| InstallId::parse(id)),
-        digest: annotations.remove(annotation::DIGEST),
+        digest: annotations
+            .remove(annotation::DIGEST)
+            .or_else(|| annotations.remove(annotation::MIRROR)),
         installer_image: annotations.remove(annotation::INSTALLER_IMAGE),
         revision: labels
             .get(names::REVISION_LABEL)

@@ -47,6 +47,8 @@ pub fn revisions(latest: Revision) -> Revisions {
             is_release: true,
             reads_secret: false,
             same_as: None,
+            variables: Default::default(),
+            other_values: None,
             repeats: None,
         }),
         next: Next::None,

@@ -7,7 +7,9 @@ use std::time::Duration;
 use installer_api::Revision;
 use installer_api::manifest::Content;
 use installer_api::protocol::{Lookup, RevisionMarker, annotation};
-use installer_controller::plan::{Certs, Debounce, DegradedCause, Next, Revisions, assess};
+use installer_controller::plan::{
+    Certs, Debounce, DegradedCause, Next, Node, Nodes, Revisions, assess,
+};
 use installer_controller::{Desired, Input, Source, Status};
 use serde_json::{Value, json};
 
@@ -15,6 +17,7 @@ use serde_json::{Value, json};
 struct Store {
     status: Status,
     desired: Desired,
+    nodes: Nodes,
     objects: BTreeMap<String, Lookup>,
     markers: BTreeMap<Revision, RevisionMarker>,
 }
@@ -46,6 +49,7 @@ impl Store {
             desired,
             objects: [("config".into(), object("a", "1"))].into(),
             markers: BTreeMap::new(),
+            nodes: Nodes::new(),
             status: Status::default(),
         };
         store.create();
@@ -58,6 +62,7 @@ impl Store {
             &self.desired,
             "owner",
             &self.status,
+            &self.nodes,
             &self.markers,
             &mut read,
         )
@@ -171,8 +176,8 @@ fn what_cannot_run_is_refused_with_its_place() {
             .starts_with("InvalidTemplate: spec.template.spec.containers[0].image")
     );
     assert!(
-        refusal(|store| store.desired.policy.startup_monitor = Some(true))
-            .contains("a startup monitor needs hostNetwork")
+        refusal(|store| store.desired.rendered_volumes = vec!["key".into()])
+            .contains(r#"has no configMap volume called "key""#)
     );
     let needs_cert = |store: &mut Store| {
         store.desired.certs = Some(Certs {
@@ -381,4 +386,34 @@ fn a_forced_restart_repeats_its_release_and_a_late_revert_returns_to_the_one_bef
     store.desired.redeploy_reason.clear();
     store.desired.source = template("web:1");
     assert_eq!(kinship(&mut store), (Some(1), Some(1)));
+}
+
+#[test]
+fn a_nodes_value_makes_a_revision_and_its_departure_does_not() {
+    let mut store = Store::new();
+    let labelled = |value: &str| Node {
+        labels: [("x".into(), value.into())].into(),
+        ..Node::default()
+    };
+    store.nodes = [("a".into(), labelled("1")), ("b".into(), labelled("1"))].into();
+    store.desired.variables =
+        serde_json::from_value(json!([{"name": "X", "fromNode": {"label": "x"}}])).unwrap();
+    store.desired.source = template("web:$(X)");
+    store.create();
+
+    store.nodes.insert("c".into(), labelled("2"));
+    assert!(
+        matches!(store.assess().next, Next::Create(revision) if revision.distinct_nodes == ["a", "c"])
+    );
+    store.create();
+    store.nodes.remove("a");
+    assert!(matches!(store.assess().next, Next::None));
+    store.nodes.insert("b".into(), labelled("3"));
+    assert_eq!(store.create().0, 4);
+
+    store.desired.source = template("$(X)");
+    store.nodes.insert("b".into(), labelled(""));
+    assert!(store.refusal().starts_with(
+        "InvalidTemplate: with the values of b, spec.template.spec.containers[0].image"
+    ));
 }

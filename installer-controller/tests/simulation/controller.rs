@@ -225,7 +225,7 @@ impl Controller {
         };
         self.revisions = Some((
             inputs,
-            assess(desired, "owner", status, &markers, &mut read),
+            assess(desired, "owner", status, &cache.nodes, &markers, &mut read),
         ));
     }
 

@@ -101,16 +101,20 @@ impl Args {
             spec: Some(self.deployment()),
             status: None,
         };
-        vec![
-            crd(),
-            json!(namespace),
+        let mut objects = vec![crd()];
+        // Whoever deletes these objects must not delete a namespace that Kubernetes made.
+        if !self.namespace.starts_with("kube-") && self.namespace != "default" {
+            objects.push(json!(namespace));
+        }
+        objects.extend([
             json!(account),
             json!(cluster_role),
             json!(cluster_binding),
             json!(role),
             json!(binding),
             json!(deployment),
-        ]
+        ]);
+        objects
     }
 
     fn deployment(&self) -> DeploymentSpec {

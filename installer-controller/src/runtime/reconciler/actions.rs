@@ -193,9 +193,16 @@ impl<O: Operator> Reconciler<O> {
         let Some(node) = self.shared.cache.lock().nodes.get(&install.node).cloned() else {
             return Ok(None);
         };
+        let mut node_pods = self.node_pods(rollout);
+        if install.current.is_none() {
+            node_pods.former_owners = self
+                .shared
+                .cache
+                .lock()
+                .resources_without(&rollout.desired.namespace, &install.node);
+        }
         // The hook gets JSON, so that it can set fields that our version of the Pod type lacks.
-        let mut pod =
-            serde_json::to_value(self.node_pods(rollout).installer(install, &node, latest)?)?;
+        let mut pod = serde_json::to_value(node_pods.installer(install, &node, latest)?)?;
         (self.shared.hooks.edit_installer)(&rollout.resource, &mut pod);
         tracing::debug!(
             node = install.node,
@@ -232,6 +239,7 @@ impl<O: Operator> Reconciler<O> {
             rollout.resource.metadata.namespace.as_deref(),
         );
         NodePods {
+            former_owners: Vec::new(),
             options: &self.shared.options,
             desired: &rollout.desired,
             layout: &rollout.layout,

@@ -104,12 +104,7 @@ impl<O: Operator> Reconciler<O> {
     ) -> bool {
         for action in &plan.actions {
             if let Action::CreateRevision(revision) = action {
-                let any_node = plan
-                    .status
-                    .node_statuses
-                    .first()
-                    .map_or("node", |entry| &entry.node_name);
-                match self.write_revision(rollout, revision, any_node).await {
+                match self.write_revision(rollout, revision).await {
                     Ok(()) => {}
                     Err(WriteError::Outdated(key)) => self.contents.forget(&key),
                     Err(WriteError::Refused(cause)) => {
@@ -166,7 +161,6 @@ impl<O: Operator> Reconciler<O> {
         &mut self,
         rollout: &Rollout<O::Spec>,
         revision: &NewRevision,
-        node: &str,
     ) -> Result<(), WriteError> {
         let Rollout {
             desired, layout, ..
@@ -178,7 +172,7 @@ impl<O: Operator> Reconciler<O> {
             revision,
             owners: self.owners(rollout),
         };
-        writer.dry_run(node).await?;
+        writer.dry_run().await?;
         let written = writer.write().await?;
         self.unseen_writes.push((
             Watch::Inputs(desired.namespace.clone(), InputKind::ConfigMap),
