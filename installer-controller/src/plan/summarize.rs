@@ -310,7 +310,11 @@ fn node_cause(rollout: &NodeRollout, context: &Context) -> Option<DegradedCause>
         ..
     } = rollout;
     let node = || view.name.to_owned();
-    if !view.is_reachable() {
+    // A failed API server takes its kubelet's heartbeats with it, and must not wait as long as a node does.
+    let has_pod_failure = context
+        .latest_number()
+        .is_some_and(|latest| rollout.has_pod_failure(latest));
+    if !view.is_reachable() && !has_pod_failure {
         return Some(DegradedCause::NodeUnreachable { node: node() });
     }
     if let Some(revision) = record.target.or(context.latest_number())

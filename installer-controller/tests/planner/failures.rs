@@ -162,3 +162,11 @@ fn a_new_controller_keeps_only_its_own_causes_degraded() {
     cluster.step();
     assert_eq!(cluster.degraded(), Some("NodeUnreachable"));
 }
+
+#[test]
+fn a_fallback_shows_while_its_node_is_unreachable() {
+    let mut cluster = after_a_fallback();
+    cluster.node("a").ready = false;
+    cluster.step();
+    assert_eq!(cluster.degraded(), Some("OperandFailedFallback"));
+}

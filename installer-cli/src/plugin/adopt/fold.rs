@@ -1,6 +1,7 @@
 //! Making one template of the nodes' pods. Only what differs between them becomes a variable.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use installer_api::manifest::{Values, substitute};
 use installer_api::resource::{FromNode, NodeField, Variable};
@@ -247,6 +248,7 @@ impl<'a> Folder<'a> {
         let stem = match self.node_field(values) {
             Some(NodeField::Name) => "NODE_NAME".into(),
             Some(NodeField::InternalIP) => "NODE_IP".into(),
+            _ if values.iter().all(|value| value.parse::<IpAddr>().is_ok()) => "ADDRESS".into(),
             _ => variable_name(subject),
         };
         let is_taken = |name: &String| {

@@ -93,10 +93,7 @@ fn each_installers_pod_gets_a_variable_for_what_differs_and_for_nothing_else() {
         ("kubespray-haproxy", &[]),
         ("kops-apiserver", &["NODE_IP"]),
         ("rke2-etcd", &["NODE_IP", "INITIAL", "FILE_HASH"]),
-        (
-            "cluster-api-apiserver",
-            &["KUBE_APISERVER_ADVERTISE_ADDRESS_ENDPOINT"],
-        ),
+        ("cluster-api-apiserver", &["ADDRESS"]),
         ("kube-vip", &["VIP_INTERFACE", "NODE_NAME", "KUBECONFIG"]),
     ] {
         let spec = adopt(&shape(name), &nodes("10.0.0.1")).unwrap();
