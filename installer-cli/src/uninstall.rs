@@ -51,7 +51,7 @@ pub async fn run(args: &UninstallArgs, termination_log: &Path) -> Result<String>
 
     let outcome = match (mode, live, original) {
         (UninstallMode::Remove, ..) => "its pod is removed",
-        (UninstallMode::Restore, Some(live), Some(original)) if is_written => {
+        (UninstallMode::Restore, Some(live), Some(original)) if is_written && !is_adopted => {
             if live.author == Author::Edited {
                 paths.back_up(paths.manifest_name(), &live.bytes)?;
             }
@@ -81,6 +81,7 @@ pub async fn run(args: &UninstallArgs, termination_log: &Path) -> Result<String>
 fn remove_files(paths: &PodPaths) -> Result<()> {
     for path in [
         paths.last_good_link(),
+        paths.adopted_link(),
         paths.failed_output(),
         paths.old_listeners(),
         paths.monitor_record(),

@@ -15,6 +15,7 @@ crate::scenarios! {
     Alone a_complete_uninstall_leaves_the_pods_running_and_nothing_else,
     Kubelets the_originals_are_restored_one_at_a_time_after_a_warning,
     Kubelets a_node_moves_from_one_set_to_another,
+    Kubelets a_released_pod_is_adopted_again_with_no_restart,
 }
 
 /// The steps in docs/leaving.md.
@@ -126,17 +127,24 @@ fn a_node_moves_from_one_set_to_another(scene: &Scene) {
         spec
     };
     let both = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node-0", "node-1"]}]});
-    let mut old = Web::new(scene, &scene.namespace);
-    old.create(shared(json!({"startupMonitor": true})));
+    let old = Web::new(scene, &scene.namespace);
+    let with_port = |web: &Web| {
+        let mut container = web.container(0);
+        container["ports"] = json!([{"containerPort": web.port}]);
+        json!({"spec": {"containers": [container]}})
+    };
+    old.create(shared(
+        json!({"startupMonitor": true, "template": with_port(&old)}),
+    ));
     old.await_revision(1);
     let new = Web {
         name: format!("{}-new", scene.namespace),
         ..old.clone()
     };
     new.publish("two");
-    scene
-        .kube
-        .apply(&new.set(shared(json!({"nodeSelector": on_node(2)}))));
+    scene.kube.apply(&new.set(shared(
+        json!({"nodeSelector": on_node(2), "template": with_port(&new)}),
+    )));
     new.await_degraded(
         "ManifestConflict",
         "take the node out of that set's selector",
@@ -145,6 +153,44 @@ fn a_node_moves_from_one_set_to_another(scene: &Scene) {
     old.patch(json!({"nodeSelector": both}));
     new.await_revision(1);
     assert_eq!(old.pages(), ["one", "one", "two"]);
-    old.name = format!("{}-startup-monitor", old.name);
-    assert!(old.manifest(0).exists() && !old.manifest(2).exists());
+    let monitor = Web {
+        name: format!("{}-startup-monitor", old.name),
+        ..old.clone()
+    };
+    assert!(monitor.manifest(0).exists() && !monitor.manifest(2).exists());
+
+    old.patch(
+        json!({"nodeSelector": {"matchExpressions": null, "matchLabels": {"absent": "label"}}}),
+    );
+    new.patch(json!({"nodeSelector": {"matchLabels": null, "matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}}));
+    wait_until("the old set's last nodes to move", || {
+        new.pages() == ["two"; 3]
+    });
+}
+
+fn a_released_pod_is_adopted_again_with_no_restart(scene: &Scene) {
+    let _controller = scene.controller();
+    let pod = ByHand::on(scene, &scene.namespace, &[0]);
+    let web = &pod.0;
+    pod.containers(&[0]);
+    pod.adopt();
+    web.await_revision(1);
+    pod.set_image(image::WEB_2);
+    web.await_revision(2);
+    let before = (pod.containers(&[0]), pod.text(0));
+
+    scene.kubectl(&["staticpod", "release", &web.name]).ok();
+    wait_until("the set to go", || scene.kube.get(&web.path()).is_null());
+    pod.adopt();
+    web.await_revision(1);
+    assert_eq!((pod.containers(&[0]), pod.text(0)), before);
+
+    pod.set_image(image::WEB);
+    web.await_revision(2);
+    with_image(scene, &["release", &web.name, "--restore", "--yes"]).ok();
+    assert_eq!(pod.text(0), before.1);
+    assert_eq!(
+        web.mirror(0)["spec"]["containers"][0]["image"],
+        image::WEB_2
+    );
 }

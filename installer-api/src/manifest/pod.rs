@@ -212,18 +212,17 @@ impl Manifest {
         }
     }
 
-    /// The pod with `address` in each variable that would get the node's address from the kubelet.
+    /// The pod with `address` in `HOST_IP`, where that would come from the kubelet, as in a set that 0.1.0 adopted.
     ///
     /// A kubelet with an external cloud provider learns that address from the API server. After a power cut
     /// it would never start a pod that the API server needs.
     pub fn with_literal_address(mut self, address: IpAddr) -> Self {
         let spec = &mut self.0["spec"];
-        let is_on_host_network = spec["hostNetwork"] == true;
         for list in ["initContainers", "containers"] {
             for container in items_mut(spec, list) {
                 for variable in items_mut(container, "env") {
                     let field = &variable["valueFrom"]["fieldRef"]["fieldPath"];
-                    if field == "status.hostIP" || (is_on_host_network && field == "status.podIP") {
+                    if variable["name"] == "HOST_IP" && field == "status.hostIP" {
                         *variable = json!({"name": variable["name"], "value": address});
                     }
                 }

@@ -165,6 +165,16 @@ impl Layout {
         }
     }
 
+    /// The plugin's command for this set, ready to paste.
+    pub fn plugin_command(&self, arguments: &str) -> String {
+        match &self.format {
+            Format::Set { namespace, name } => {
+                format!("kubectl staticpod {arguments} {name} -n {namespace}")
+            }
+            Format::LibraryGo { .. } => format!("kubectl staticpod {arguments}"),
+        }
+    }
+
     /// The directory that holds the revisions on a node. No object's name contains `_`, so two sets
     /// never share one.
     pub fn resource_dir(&self, root: &Path) -> PathBuf {

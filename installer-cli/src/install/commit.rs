@@ -13,7 +13,7 @@ use crate::Result;
 use crate::node::certs::StagedCerts;
 use crate::node::disk::{self, Scratch, Staged};
 use crate::node::{
-    ManifestChange, ManifestDir, ManifestFile, PodPaths, RevisionDir, StagedChange, tree,
+    ManifestChange, ManifestDir, ManifestFile, PodPaths, RevisionDir, StagedChange, original, tree,
 };
 
 /// Whether an entry of a revision's directory is something other than its inputs.
@@ -111,6 +111,9 @@ impl<'a> StagedInstall<'a> {
         };
         if let Some(manifest) = last_good {
             paths.set_last_good(&manifest)?;
+            if takeover == Takeover::Adopt {
+                original::record(paths, &manifest)?;
+            }
         }
 
         match self.staged_dir {
@@ -158,9 +161,11 @@ impl<'a> StagedInstall<'a> {
     }
 }
 
-/// Records that the set has adopted `live`, which someone else wrote, and leaves it as it is.
+/// Records that the set has adopted `live`, which it did not write, and leaves it as it is.
 pub fn adopt_in_place(paths: &PodPaths, live: &ManifestFile) -> Result<()> {
-    paths.set_last_good(&paths.back_up(paths.manifest_name(), &live.bytes)?)?;
+    let backup = paths.back_up(paths.manifest_name(), &live.bytes)?;
+    paths.set_last_good(&backup)?;
+    original::record(paths, &backup)?;
     paths
         .stage(&paths.installed_marker(), paths.manifest_name().as_bytes())?
         .publish()

@@ -172,8 +172,7 @@ impl Run<'_> {
             .apply_hooks(bundle.main)
             .map_err(|error| configmap.invalid(POD_KEY, error))?;
 
-        let literal_address = request.and_then(|request| request.literal_address);
-        if let Some(address) = literal_address {
+        if let Some(address) = request.and_then(|request| request.literal_address) {
             bundle.main = bundle.main.with_literal_address(address);
         }
 
@@ -270,11 +269,11 @@ impl Run<'_> {
         };
         if !request.may_keep_pod
             || self.args.dry_run
-            || !unchanged::is_unchanged(&self.paths, bundle, live, request.literal_address)?
+            || !unchanged::is_unchanged(&self.paths, bundle, live, request)?
         {
             return Ok(false);
         }
-        if file.author != Author::Installer {
+        if file.author != Author::Installer || !self.paths.installed_marker().exists() {
             commit::adopt_in_place(&self.paths, file)?;
         }
         let digest = live.annotation(annotation::DIGEST).unwrap_or(UNMANAGED);

@@ -84,11 +84,12 @@ fn decide_for_file(
         return Ok(Takeover::Adopt);
     }
 
-    let overwrite = format!("`kubectl staticpod retry {} --overwrite`", paths.pod_name());
+    let overwrite = format!("`{}`", paths.layout.plugin_command("retry --overwrite"));
     if paths.installed_marker().exists() || live.author != Author::Unmanaged {
         let problem = format!(
             "was changed on the node; `installer-cli inspect` there shows how. Keep the change \
-             with `kubectl staticpod adopt`, or drop it with {overwrite}"
+             with `{}`, or drop it with {overwrite}",
+            paths.layout.plugin_command("adopt")
         );
         return Err(refusal(paths, Reason::ManifestChanged, &problem));
     }
@@ -163,35 +164,8 @@ fn describe_difference(paths: &PodPaths, live: &Manifest, new_pod: &Manifest) ->
 
 #[cfg(test)]
 mod tests {
-    use installer_api::protocol::InstallId;
-
     use super::*;
-    use crate::node::test_node::{TestNode, pod};
-
-    fn request() -> InstallRequest {
-        InstallRequest {
-            id: InstallId {
-                revision_uid: "r2".into(),
-                attempt: 0,
-            },
-            mode: InstallMode::Install,
-            owner: None,
-            current: None,
-            is_current_unproven: false,
-            may_keep_pod: false,
-            may_quote_output: false,
-            keep: None,
-            on_failure: Default::default(),
-            peers: None,
-            monitor: None,
-            overwrite: false,
-            adopted: Vec::new(),
-            unknown_manifest: UnknownManifest::Replace,
-            replace_only: false,
-            former_owners: Vec::new(),
-            literal_address: None,
-        }
-    }
+    use crate::node::test_node::{TestNode, pod, request};
 
     fn takeover(
         node: &TestNode,

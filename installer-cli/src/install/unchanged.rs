@@ -1,24 +1,28 @@
 //! Whether the node already runs a revision's pod and files, from an earlier revision or from before its set.
 
-use std::net::IpAddr;
-
 use installer_api::manifest::Manifest;
-use installer_api::protocol::annotation;
 use installer_api::protocol::names::REVISION_LABEL;
+use installer_api::protocol::{InstallMode, InstallRequest, annotation};
 
 use super::bundle::Bundle;
 use super::commit::is_beside_inputs;
 use crate::Result;
 use crate::node::{PodPaths, RevisionDir};
 
-/// `live` is the manifest that the kubelet has now. `literal_address` is the request's.
+/// `live` is the manifest that the kubelet has now.
 pub fn is_unchanged(
     paths: &PodPaths,
     bundle: &Bundle,
     live: &Manifest,
-    literal_address: Option<IpAddr>,
+    request: &InstallRequest,
 ) -> Result<bool> {
-    if live.annotation(annotation::REDEPLOYED) != bundle.redeployed.as_deref() {
+    // Such a manifest may be from an earlier set of this name, whose revisions and restarts mean nothing now.
+    let is_inherited =
+        request.mode == InstallMode::FirstInstall || !paths.installed_marker().exists();
+    let redeployed = bundle.redeployed.as_deref();
+    if live.annotation(annotation::REDEPLOYED) != redeployed
+        && !(is_inherited && redeployed.is_none())
+    {
         return Ok(false);
     }
     let wanted = without_revision(&bundle.main, &bundle.dir);
@@ -27,14 +31,18 @@ pub fn is_unchanged(
         let Ok(mut installed) = paths.layout.example_manifest(live) else {
             return Ok(false);
         };
-        if let Some(address) = literal_address {
+        if let Some(address) = request.literal_address {
             installed = installed.with_literal_address(address);
         }
         return Ok(without_revision(&installed, &bundle.dir) == wanted);
     };
     // Another attempt at the same revision is meant to start the pod afresh.
-    if live_dir == bundle.dir || without_revision(live, &live_dir) != wanted {
+    if (live_dir == bundle.dir && !is_inherited) || without_revision(live, &live_dir) != wanted {
         return Ok(false);
+    }
+    // `release` removes a directory from which the pod mounts nothing.
+    if bundle.files.is_empty() {
+        return Ok(true);
     }
     bundle
         .files
@@ -54,7 +62,7 @@ fn without_revision(pod: &Manifest, dir: &RevisionDir) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::test_node::{TestNode, pod};
+    use crate::node::test_node::{TestNode, pod, request};
     use crate::node::tree::Tree;
 
     #[test]
@@ -71,7 +79,7 @@ mod tests {
                 redeployed: None,
             };
             change(&mut bundle);
-            is_unchanged(&node.paths, &bundle, &node.live(), None).unwrap()
+            is_unchanged(&node.paths, &bundle, &node.live(), &request()).unwrap()
         };
         assert!(is_unchanged_after(&|_| {}));
         assert!(!is_unchanged_after(&|bundle| bundle
@@ -94,5 +102,33 @@ mod tests {
         assert!(!is_unchanged_after(&|bundle| bundle
             .main
             .set_label("tier", "a")));
+    }
+
+    #[test]
+    fn a_released_pod_is_unchanged_although_a_second_attempt_is_not() {
+        let node = TestNode::set();
+        let main = node.paths.layout.example_manifest(&pod("web")).unwrap();
+        let copy = node.install(1, main.clone());
+        let bundle = Bundle {
+            dir: node.paths.revision_dir_of(&node.live()).unwrap(),
+            files: Tree::new(&node.paths.resource_dir),
+            main,
+            extra_pods: Vec::new(),
+            redeployed: None,
+        };
+        let mut live = node.live();
+        std::fs::write(node.paths.installed_marker(), "").unwrap();
+        assert_eq!(
+            is_unchanged(&node.paths, &bundle, &live, &request()),
+            Ok(false)
+        );
+
+        live.set_annotation(annotation::REDEPLOYED, "by the earlier set");
+        std::fs::remove_file(node.paths.installed_marker()).unwrap();
+        std::fs::remove_dir_all(copy.parent().unwrap()).unwrap();
+        assert_eq!(
+            is_unchanged(&node.paths, &bundle, &live, &request()),
+            Ok(true)
+        );
     }
 }

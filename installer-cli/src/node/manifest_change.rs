@@ -44,10 +44,10 @@ impl ManifestChange {
             {
                 let message = format!(
                     "{} belongs to the set {other}, not to {}; take the node out of that set's selector, \
-                     or if that set is gone, run `kubectl staticpod retry {} --overwrite`",
+                     or if that set is gone, run `{}`",
                     paths.manifest_dir.join(name).display(),
                     paths.display_name(),
-                    paths.pod_name(),
+                    paths.layout.plugin_command("retry --overwrite"),
                 );
                 return Err(Report::new(Reason::ManifestConflict, message));
             }
@@ -79,11 +79,14 @@ impl ManifestChange {
         let mut writes = Vec::new();
         for (name, pod) in self.write {
             let path = paths.manifest_dir.join(&name);
+            let replaced_pod = current.get(&name).and_then(|file| file.full_name.as_ref());
+            let replaces = match replaced_pod {
+                Some(other) if *other != pod.full_name() => Replaced::OtherPod(path.clone()),
+                _ if path.symlink_metadata().is_ok() => Replaced::File,
+                _ => Replaced::Nothing,
+            };
             let staged = paths.stage(&path, &pod.seal(install_id))?;
-            writes.push(StagedManifest {
-                staged,
-                replaces_file: path.symlink_metadata().is_ok(),
-            });
+            writes.push(StagedManifest { staged, replaces });
         }
         Ok(StagedChange {
             paths,
@@ -97,7 +100,16 @@ impl ManifestChange {
 
 struct StagedManifest {
     staged: Staged,
-    replaces_file: bool,
+    replaces: Replaced,
+}
+
+/// What is at a manifest's path now.
+enum Replaced {
+    Nothing,
+    File,
+    /// A file that names another pod. Were it renamed over, the kubelet would keep that pod until it next
+    /// lists the directory, and refuse the new one if they declare the same port.
+    OtherPod(PathBuf),
 }
 
 pub struct StagedChange<'a> {
@@ -141,15 +153,14 @@ impl StagedChange<'_> {
     }
 
     pub fn publish(self) -> Result<()> {
-        for StagedManifest {
-            staged,
-            replaces_file,
-        } in self.writes
-        {
-            if replaces_file {
-                staged.publish()?;
-            } else {
-                staged.publish_new()?;
+        for StagedManifest { staged, replaces } in self.writes {
+            match replaces {
+                Replaced::Nothing => staged.publish_new()?,
+                Replaced::File => staged.publish()?,
+                Replaced::OtherPod(path) => {
+                    disk::remove(&path)?;
+                    staged.publish_new()?;
+                }
             }
         }
         for name in &self.remove {

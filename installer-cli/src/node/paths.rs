@@ -207,7 +207,17 @@ impl PodPaths {
         if self.last_good()?.as_deref() == Some(manifest) {
             return Ok(());
         }
-        Staged::symlink(&self.last_good_link(), manifest, &self.writer_id())?.publish()
+        self.link(&self.last_good_link(), manifest)
+    }
+
+    /// Points to the backup of the manifest that the set last adopted.
+    pub fn adopted_link(&self) -> PathBuf {
+        self.dot_file("adopted")
+    }
+
+    /// Makes or replaces a symlink in one step.
+    pub fn link(&self, link: &Path, target: &Path) -> Result<()> {
+        Staged::symlink(link, target, &self.writer_id())?.publish()
     }
 
     /// Holds the manifests that we replaced and had not written. Its name must not begin with the

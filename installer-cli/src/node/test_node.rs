@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use installer_api::Revision;
 use installer_api::manifest::Manifest;
-use installer_api::protocol::{Layout, annotation};
+use installer_api::protocol::{
+    InstallId, InstallMode, InstallRequest, Layout, UnknownManifest, annotation,
+};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -19,6 +21,32 @@ pub struct TestNode {
 pub fn pod(name: &str) -> Manifest {
     let spec = json!({"containers": [{"name": "main", "image": "web:1"}]});
     Manifest::new(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": "demo"}, "spec": spec})).unwrap()
+}
+
+/// The plainest request for revision 2.
+pub fn request() -> InstallRequest {
+    InstallRequest {
+        id: InstallId {
+            revision_uid: "r2".into(),
+            attempt: 0,
+        },
+        mode: InstallMode::Install,
+        owner: None,
+        current: None,
+        is_current_unproven: false,
+        may_keep_pod: false,
+        may_quote_output: false,
+        keep: None,
+        on_failure: Default::default(),
+        peers: None,
+        monitor: None,
+        overwrite: false,
+        adopted: Vec::new(),
+        unknown_manifest: UnknownManifest::Replace,
+        replace_only: false,
+        former_owners: Vec::new(),
+        literal_address: None,
+    }
 }
 
 impl TestNode {

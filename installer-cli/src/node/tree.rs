@@ -233,6 +233,10 @@ impl Tree {
         Ok(changes)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.dirs.is_empty() && self.files.is_empty()
+    }
+
     /// Whether `root` is a real directory that holds exactly this tree.
     pub fn is_at(&self, root: &Path, ignored: impl Fn(&str) -> bool) -> Result<bool> {
         let is_dir = fs::symlink_metadata(root)

@@ -114,12 +114,8 @@ impl Args {
                 Err(error) if error.downcast_ref().is_some_and(ApiError::is_transient) => continue,
                 set => set?,
             };
-            let has_begun = set
-                .status
-                .condition("Progressing")
-                .is_some_and(|condition| condition.reason == "Releasing");
             let left = set.status.node_statuses.len();
-            if has_begun && left == 0 {
+            if set.is_releasing() && left == 0 {
                 return Ok(());
             }
             let is_called_off = set
@@ -133,7 +129,7 @@ impl Args {
             let degraded = set
                 .status
                 .condition("Degraded")
-                .filter(|condition| has_begun && condition.is_true());
+                .filter(|condition| set.is_releasing() && condition.is_true());
             let problem = match degraded {
                 Some(degraded) => Some(degraded.message.clone()),
                 None => lease::controller_absence(api, &set).await,

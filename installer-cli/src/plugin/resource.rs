@@ -173,6 +173,12 @@ impl Resource {
         format!("{scope}/{}", self.name())
     }
 
+    pub fn is_releasing(&self) -> bool {
+        self.status
+            .condition("Progressing")
+            .is_some_and(|condition| condition.reason == "Releasing")
+    }
+
     pub fn collection(&self, api: &Api) -> Collection<Value> {
         api.collection(
             &self.kind.api_resource(),

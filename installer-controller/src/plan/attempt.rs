@@ -254,13 +254,16 @@ impl<'a> Attempt<'_, 'a> {
             && new_pod.map_or_else(|| self.context.installs_monitor(), |pod| pod.monitored);
         // Such a pod proved itself long before the set existed.
         let is_adopted = is_kept && new_pod.is_some_and(|pod| pod.install.is_none());
+        // Adoption changes nothing, so it is done whatever state the pod is in.
+        let is_adoption = is_kept && self.node.awaits_adoption(self.record, self.context);
         let step = match new_pod {
             None if self.node.mirror.is_some() => StartStep::OldPodToStop,
             None => StartStep::NewPodToAppear,
-            Some(_) if !self.node.is_ready() => StartStep::Readiness,
+            Some(_) if !self.node.is_ready() && !is_adoption => StartStep::Readiness,
             Some(_) if is_monitored && finished_monitor.is_none() => StartStep::MonitorResult,
-
-            Some(_) if !self.node.is_available() && !is_adopted => StartStep::MinReady,
+            Some(_) if !self.node.is_available() && !is_adopted && !is_adoption => {
+                StartStep::MinReady
+            }
             Some(_) => {
                 return Transition::Succeeded {
                     revision: self.target,

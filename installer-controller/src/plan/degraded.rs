@@ -239,7 +239,7 @@ impl fmt::Display for DegradedCause {
             Self::PinnedRevisionMissing(revision) => write!(
                 f,
                 "spec.pinnedRevision: revision {revision} does not exist; pin one that \
-                 `kubectl staticpod history` lists"
+                 `kubectl staticpod history NAME` lists"
             ),
             Self::MissingInput { input, namespace } => {
                 write!(
@@ -276,7 +276,7 @@ impl fmt::Display for DegradedCause {
             Self::RevisionFailed { revision, node } => write!(
                 f,
                 "revision {revision} failed on {node}, so no other healthy node gets it; publish a fix, \
-                 or run `kubectl staticpod retry`"
+                 or run `kubectl staticpod retry NAME`"
             ),
             Self::NodeUnreachable { .. } => f.write_str("the node is not Ready"),
             Self::AttemptFailed {
@@ -305,7 +305,7 @@ impl fmt::Display for DegradedCause {
             ),
             Self::OriginalNotReady { cause, .. } | Self::UninstallPending { cause, .. } | Self::UninstallFailed { cause, .. } => write!(
                 f,
-                "the set is not yet uninstalled ({cause}); to give that up, set deletionPolicy: Orphan, or end a release with `kubectl staticpod resume`"
+                "the set is not yet uninstalled ({cause}); to give that up, set deletionPolicy: Orphan, or end a release with `kubectl staticpod resume NAME`"
             ),
         }
     }

@@ -69,7 +69,8 @@ pub fn describe(node: &NodeRollout, selected: &[NodeRollout], gates: &Gates) -> 
         );
     }
     install.monitor = context.installs_monitor();
-    install.may_keep_pod = context.layout.rules.keeps_unchanged_pods && node.view.is_ready();
+    install.may_keep_pod =
+        context.layout.rules.keeps_unchanged_pods && (is_adoption || node.view.is_ready());
     Some(install)
 }
 

@@ -126,6 +126,9 @@ impl<'a> Membership<'a> {
 }
 
 fn has_original_back(node: &NodeView, uninstaller: &Pod) -> bool {
-    let is_original = node.mirror.is_some_and(|mirror| mirror.install.is_none());
+    // An original that is an edit of one of our manifests has an install ID too.
+    let is_original = node
+        .mirror
+        .is_some_and(|mirror| mirror.install.is_none() || mirror.created > uninstaller.created);
     node.is_available() && (is_original || uninstaller.kept_manifest().is_some())
 }

@@ -108,7 +108,8 @@ fn pinned(context: &Context) -> Option<Condition> {
         .filter(|_| context.observed.revisions.is_spec_hidden)?;
     let message = format!(
         "the template or an input differs from the pinned revision {pinned}, and is not rolled out; \
-         `kubectl staticpod resume --follow-inputs` ends the pin"
+         `{}` ends the pin",
+        context.layout.plugin_command("resume --follow-inputs")
     );
     Some(Condition::new("Pinned", true, "SpecIgnored", message))
 }

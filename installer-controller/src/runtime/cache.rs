@@ -8,6 +8,7 @@ use installer_api::Revision;
 use installer_api::client::ApiError;
 use installer_api::manifest::InputKind;
 use installer_api::protocol::{Names, RevisionMarker, names};
+use installer_api::resource::NodeStatus;
 use installer_api::resource::Status;
 use kube::core::{ObjectMeta, Selector, SelectorExt};
 use serde_json::Value;
@@ -174,24 +175,29 @@ impl Store {
         self.watches.get(watch).map_or(0, |status| status.lists)
     }
 
-    /// The keys of the resources in `namespace` that have no entry for `node`, and do not select it.
+    /// The keys of the resources in `namespace` that do not select `node`, and have given it up.
     pub fn resources_without(&self, namespace: &str, node: &str) -> Vec<String> {
         let Some(labels) = self.nodes.get(node).map(|node| &node.labels) else {
             return Vec::new();
         };
         let has_left = |(key, resource): &(&String, &Arc<StoredResource>)| {
-            let is_unselected = self.subscriptions.get(*key).is_some_and(|subscription| {
-                subscription.namespace == namespace
-                    && !subscription
-                        .selectors
-                        .iter()
-                        .any(|selector| selector.matches(labels))
-            });
-            is_unselected
-                && resource
-                    .status
-                    .as_ref()
-                    .is_ok_and(|status| status.node(node).is_none())
+            let (Some(subscription), Ok(status)) = (self.subscriptions.get(*key), &resource.status)
+            else {
+                return false;
+            };
+            let selects = |labels| {
+                subscription
+                    .selectors
+                    .iter()
+                    .any(|selector| selector.matches(labels))
+            };
+            // A resource that selects no node at all keeps its entries.
+            let is_given_up = |entry: &NodeStatus| {
+                entry.target().is_none() && !self.nodes.values().any(|node| selects(&node.labels))
+            };
+            subscription.namespace == namespace
+                && !selects(labels)
+                && status.node(node).is_none_or(is_given_up)
         };
         self.resources
             .iter()

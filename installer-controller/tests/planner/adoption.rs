@@ -121,6 +121,21 @@ fn all_nodes_confirm_an_adopted_pod_at_once_and_with_no_wait() {
 }
 
 #[test]
+fn a_pod_that_is_not_ready_is_adopted_as_it_is() {
+    let mut cluster = adopting();
+    cluster.mirror("b").ready_since = None;
+    let installs = cluster.installs();
+    assert!(installs.len() == 3 && installs.iter().all(|install| install.may_keep_pod));
+    cluster.step();
+    cluster.end_installers(PodPhase::Succeeded, "Unchanged: unmanaged");
+    for _ in 0..20 {
+        assert!(cluster.started().is_empty());
+        cluster.elapsed += Duration::from_secs(100);
+    }
+    assert_eq!(cluster.status.node("b").unwrap().current(), Some(1));
+}
+
+#[test]
 fn pods_that_differ_from_an_adopted_set_are_replaced_one_at_a_time() {
     let mut cluster = adopting();
     cluster.step();

@@ -14,20 +14,22 @@ pub struct Folded {
     pub variables: Vec<Variable>,
 }
 
-/// `pods` has one pod for each of `names`. No new variable gets one of the names that are `taken`.
+/// `pods` has one pod for each of `names`. `existing` has the name and the nodes' values of each variable that
+/// the set has already. Those are used where they fit, and the result lists only the new ones.
 ///
 /// The error lists the fields that differ in a way that no variable can express.
 pub fn fold(
     pods: &[Value],
     names: &[&str],
     nodes: &Nodes,
-    taken: BTreeSet<String>,
+    existing: Vec<(String, Vec<String>)>,
 ) -> Result<Folded, Vec<String>> {
+    let first_new = existing.len();
     let mut folder = Folder {
         names,
         nodes,
-        taken,
-        variables: Vec::new(),
+        taken: BTreeSet::new(),
+        variables: existing,
         inexpressible: Vec::new(),
     };
     for pod in pods {
@@ -45,6 +47,7 @@ pub fn fold(
     let variables = folder
         .variables
         .iter()
+        .skip(first_new)
         .map(|(name, values)| folder.definition(name, values))
         .collect();
     Ok(Folded { pod, variables })

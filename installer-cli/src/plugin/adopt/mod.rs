@@ -281,9 +281,9 @@ impl Args {
             manifest_name: self.manifest_name(name, sources)?,
             existing,
         };
-        let (set, variables) = adoption.build()?;
-        for variable in &variables {
-            note(&format!("{name}: {}", set::describe(variable)));
+        let (set, notes) = adoption.build()?;
+        for text in notes {
+            note(&format!("{name}: {text}"));
         }
         Ok(set)
     }

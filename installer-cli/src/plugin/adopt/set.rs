@@ -28,8 +28,8 @@ pub struct Adoption<'a> {
 }
 
 impl Adoption<'_> {
-    /// The set, and the variables that were made for it.
-    pub fn build(&self) -> Result<(Value, Vec<Variable>)> {
+    /// The set, and a note on each variable that it gains or loses.
+    pub fn build(&self) -> Result<(Value, Vec<String>)> {
         let first = self.sources.first().ok_or("no manifest was given")?;
         let mut pods = Vec::new();
         for source in self.sources {
@@ -39,31 +39,20 @@ impl Adoption<'_> {
             .existing
             .as_ref()
             .map_or(json!({}), |set| set["spec"].clone());
-        // The files of rendered volumes go on needing the set's variables.
-        let mut variables: Vec<Variable> = Vec::new();
-        if !spec["renderedVolumes"].is_null() {
-            variables = Option::deserialize(&spec["variables"])?.unwrap_or_default();
+        let mut notes = Vec::new();
+        if self
+            .existing
+            .as_ref()
+            .is_none_or(|set| self.prove(set, &pods).is_err())
+        {
+            notes = self.replace_template(&mut spec, &pods)?;
         }
-        let Folded {
-            pod,
-            variables: made,
-        } = self.fold(
-            &pods,
-            variables
-                .iter()
-                .map(|variable| variable.name.clone())
-                .collect(),
-        )?;
-        variables.extend(made.clone());
 
         if self.existing.is_none() {
             spec["manifestName"] = self.manifest_name.as_str().into();
         }
         spec["nodeSelector"] = json!(self.selector);
         spec["installPolicy"] = "ReplaceOnly".into();
-        if !variables.is_empty() || !spec["variables"].is_null() {
-            spec["variables"] = json!(variables);
-        }
         // The reason for a forced restart would restart a pod that someone else has written since.
         let was_restarted =
             |source: &Source| source.pod.annotation(annotation::REDEPLOYED).is_some();
@@ -71,6 +60,33 @@ impl Adoption<'_> {
             spec["forceRedeploymentReason"] = "".into();
         }
         control_plane::add_settings(&mut spec, self.sources, self.nodes)?;
+
+        let digests = BTreeSet::from_iter(self.sources.iter().map(|source| source.pod.digest()));
+        let annotations = json!({ annotation::ADOPT: Vec::from_iter(digests).join(",") });
+        let metadata = json!({"name": first.pod.name(), "namespace": first.pod.namespace(), "annotations": annotations});
+        let set = json!({"apiVersion": "staticpod.dev/v1alpha1", "kind": "StaticPodSet", "metadata": metadata, "spec": spec});
+        self.prove(&set, &pods)?;
+        Ok((set, notes))
+    }
+
+    /// Gives `spec` a template and variables for `pods`, and returns the notes.
+    fn replace_template(&self, spec: &mut Value, pods: &[Value]) -> Result<Vec<String>> {
+        let mut variables: Vec<Variable> =
+            Option::deserialize(&spec["variables"])?.unwrap_or_default();
+        let mut notes = Vec::new();
+        // The files of rendered volumes may need any of them.
+        if spec["renderedVolumes"].is_null() && !variables.is_empty() {
+            let text = self.fold(pods, &variables)?.pod.to_string();
+            let is_unused =
+                |variable: &mut Variable| !text.contains(&format!("$({})", variable.name));
+            for Variable { name, .. } in variables.extract_if(.., is_unused) {
+                notes.push(format!("the variable {name} is dropped, since the nodes' pods no longer need it as it is"));
+            }
+        }
+        let Folded {
+            pod,
+            variables: made,
+        } = self.fold(pods, &variables)?;
         for map in ["labels", "annotations"] {
             if !pod["metadata"][map].is_null() {
                 spec["template"]["metadata"][map] = pod["metadata"][map].clone();
@@ -83,21 +99,44 @@ impl Adoption<'_> {
         }
         spec["template"]["spec"] = pod["spec"].clone();
 
-        let digests = BTreeSet::from_iter(self.sources.iter().map(|source| source.pod.digest()));
-        let annotations = json!({ annotation::ADOPT: Vec::from_iter(digests).join(",") });
-        let metadata = json!({"name": first.pod.name(), "namespace": first.pod.namespace(), "annotations": annotations});
-        let set = json!({"apiVersion": "staticpod.dev/v1alpha1", "kind": "StaticPodSet", "metadata": metadata, "spec": spec});
-        self.prove(&set, &pods)?;
-        Ok((set, made))
+        notes.extend(made.iter().map(describe));
+        variables.extend(made);
+        if !variables.is_empty() || !spec["variables"].is_null() {
+            spec["variables"] = json!(variables);
+        }
+        Ok(notes)
     }
 
-    fn fold(&self, pods: &[Value], taken: BTreeSet<String>) -> Result<Folded> {
+    /// One value for each source, or none at all.
+    fn values_of(&self, variable: &Variable) -> Vec<String> {
+        let variables = self.read_nodes(Variables::new(std::slice::from_ref(variable), &[]));
+        let value = |source: &Source| {
+            variables
+                .values(source.node.as_deref()?)
+                .ok()?
+                .remove(&variable.name)
+        };
+        Option::from_iter(self.sources.iter().map(value)).unwrap_or_default()
+    }
+
+    fn read_nodes(&self, mut variables: Variables) -> Variables {
+        for (name, node) in self.nodes {
+            variables.read_node(name, node.metadata());
+        }
+        variables
+    }
+
+    fn fold(&self, pods: &[Value], existing: &[Variable]) -> Result<Folded> {
+        let existing = existing
+            .iter()
+            .map(|variable| (variable.name.clone(), self.values_of(variable)))
+            .collect();
         let names: Vec<&str> = self
             .sources
             .iter()
             .map(|source| source.node.as_deref().unwrap_or_default())
             .collect();
-        let folded = fold(pods, &names, self.nodes, taken).map_err(|fields| {
+        let folded = fold(pods, &names, self.nodes, existing).map_err(|fields| {
             format!(
                 "{} differ at {}. A variable can stand only for text or for an item of a list of text, so make \
                  these the same on every node first",
@@ -126,12 +165,9 @@ impl Adoption<'_> {
         let metadata = |field: &str| printed["metadata"][field].as_str().unwrap_or_default();
         let template =
             Manifest::from_template(&spec.template, metadata("namespace"), metadata("name"))?;
-        let mut variables = Variables::new(&spec.variables, &spec.rendered_volumes);
+        let variables = self.read_nodes(Variables::new(&spec.variables, &spec.rendered_volumes));
         for (source, pod) in self.sources.iter().zip(pods) {
             let node = source.node.as_deref().unwrap_or_default();
-            if let Some(known) = self.nodes.get(node) {
-                variables.read_node(node, known.metadata());
-            }
             let rendered = variables
                 .render(&template, node)
                 .map_err(|error| format!("{}: {error}", source.label))?;
@@ -150,7 +186,7 @@ impl Adoption<'_> {
 }
 
 /// Where a variable's values come from. The values themselves are in the set.
-pub fn describe(variable: &Variable) -> String {
+fn describe(variable: &Variable) -> String {
     let origin = match (&variable.from_node, &variable.default) {
         (Some(FromNode::Field(NodeField::Name)), _) => "is each node's name".into(),
         (Some(FromNode::Field(field)), _) => format!("is each node's {field:?}"),

@@ -85,7 +85,8 @@ impl Source {
                     .find(|original| original["name"] == volume["name"]);
                 *volume = original.cloned().ok_or_else(|| {
                     format!(
-                        "{}: the volume {} holds a revision's files, and its set was not found; adopt it with the cluster at hand",
+                        "{}: the volume {} holds files from a set that was not found; adopt it with the cluster at hand, \
+                         or if the set is gone, apply that set and its ConfigMaps and Secrets again",
                         self.label, volume["name"]
                     )
                 })?;

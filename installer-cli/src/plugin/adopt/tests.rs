@@ -362,3 +362,45 @@ fn any_group_of_similar_pods_is_refused_or_rendered_back() {
         "{adopted} were adopted"
     );
 }
+
+#[test]
+fn adopting_again_keeps_the_variables_that_still_fit() {
+    let container =
+        |args: Value| json!({"containers": [{"name": "web", "image": "web:1", "args": args}]});
+    let variables = json!([
+        {"name": "NIC", "byNode": {"node-1": "eth1"}, "default": "eth0"},
+        {"name": "LEVEL", "default": "2"},
+    ]);
+    let template = json!({"spec": container(json!(["--interface=$(NIC)", "--v=$(LEVEL)"]))});
+    let metadata = json!({"name": "web", "namespace": "demo"});
+    let spec = json!({"nodeSelector": {}, "template": template, "variables": variables});
+    let adopt_at_level = |level: u32| {
+        let texts = [0, 1].map(|index| {
+            let args = json!([format!("--interface=eth{index}"), format!("--v={level}")]);
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": container(args)}).to_string()
+        });
+        let adoption = Adoption {
+            sources: &sources(&texts),
+            nodes: &nodes("10.0.0."),
+            selector: selector::control_plane(),
+            manifest_name: "pod.yaml".into(),
+            existing: Some(json!({"metadata": metadata, "spec": spec})),
+        };
+        adoption.build().unwrap()
+    };
+
+    let (set, notes) = adopt_at_level(2);
+    assert!(
+        set["spec"]["template"] == template
+            && set["spec"]["variables"] == variables
+            && notes.is_empty()
+    );
+
+    let (set, notes) = adopt_at_level(5);
+    assert_eq!(
+        set["spec"]["template"]["spec"],
+        container(json!(["--interface=$(NIC)", "--v=5"]))
+    );
+    assert_eq!(set["spec"]["variables"], json!([variables[0]]));
+    assert!(matches!(&notes[..], [note] if note.contains("LEVEL is dropped")));
+}

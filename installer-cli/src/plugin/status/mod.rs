@@ -25,9 +25,13 @@ const REACTION_TIME: Duration = Duration::from_secs(2);
 /// The end of a watch on a set whose pin keeps a newer spec from the nodes.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "{0} runs its pinned revision, and ignores its template and inputs until you run `kubectl staticpod resume --follow-inputs`"
+    "{namespace}/{name} runs its pinned revision, and ignores its template and inputs until you run \
+     `kubectl staticpod resume {name} -n {namespace} --follow-inputs`"
 )]
-pub struct Pinned(String);
+pub struct Pinned {
+    namespace: String,
+    name: String,
+}
 
 impl Pinned {
     /// A script that has just run `undo` can tell this from a failure.
@@ -160,7 +164,11 @@ impl Args {
                         .all(|view| matches!(view.state, State::Done | State::Pinned))
                     {
                         return match views.iter().find(|view| view.state == State::Pinned) {
-                            Some(view) => Err(Pinned(view.resource.display_name()).into()),
+                            Some(view) => Err(Pinned {
+                                namespace: view.resource.namespace.clone(),
+                                name: view.resource.name().into(),
+                            }
+                            .into()),
                             None => Ok(()),
                         };
                     }

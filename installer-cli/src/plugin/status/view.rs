@@ -114,6 +114,9 @@ impl View {
             State::NoController => style("no controller").red(),
             State::Unseen => style("waiting for the controller").yellow(),
             State::Rolling if spec["paused"] == true => style("paused").yellow(),
+            State::Rolling if self.resource.is_releasing() => {
+                style("being released; run `release` again to finish, or `resume`").yellow()
+            }
             State::Rolling => style("rolling out").yellow(),
         };
         let pinned = spec["pinnedRevision"]
