@@ -60,6 +60,10 @@ fn rollouts(cluster: &'static Cluster, name: &str, canary: Value, rounds: i32) -
     let (_controller, history) = (subject.start(), subject.record());
     subject.reached(&history, 1, 3);
     let roll = |revision: i32| {
+        // A longer series of changes would make the input busy, and time the rate limit instead.
+        if revision % 4 == 1 {
+            std::thread::sleep(Duration::from_secs(16));
+        }
         settle(revision);
         let began = Instant::now();
         subject.web.publish(&revision.to_string());
