@@ -36,7 +36,7 @@ pub struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Install one revision, so that a crash at any point leaves a whole old or new pod
+    /// Install one revision, so that no crash leaves a pod half installed
     Installer(Box<InstallArgs>),
     /// Remove the directories of old revisions
     Prune(prune::Args),

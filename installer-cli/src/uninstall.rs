@@ -29,7 +29,7 @@ pub async fn run(args: &UninstallArgs, termination_log: &Path) -> Result<String>
 
     let manifests = ManifestDir::read(&paths)?;
     let original = original::read(&paths)?;
-    let default_mode = if original.is_some() {
+    let default_mode = if original::exists(&paths)? {
         UninstallMode::Keep
     } else {
         UninstallMode::Remove
@@ -81,7 +81,6 @@ pub async fn run(args: &UninstallArgs, termination_log: &Path) -> Result<String>
 fn remove_files(paths: &PodPaths) -> Result<()> {
     for path in [
         paths.last_good_link(),
-        paths.adopted_link(),
         paths.failed_output(),
         paths.old_listeners(),
         paths.monitor_record(),
@@ -104,6 +103,10 @@ fn remove_files(paths: &PodPaths) -> Result<()> {
         if disk::read(&backup)? == live {
             disk::remove(&backup)?;
         }
+    }
+    // While its target stays, the link does too, since a release can be called off.
+    if !paths.adopted_link().exists() {
+        disk::remove(&paths.adopted_link())?;
     }
     disk::remove(&paths.installed_marker())?;
     disk::remove(&paths.lock_file())?;

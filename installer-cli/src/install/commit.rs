@@ -8,12 +8,13 @@ use installer_api::protocol::names::is_pod_file;
 use installer_api::resource::Event;
 
 use super::bundle::Bundle;
-use super::takeover::Takeover;
+use super::takeover::{Takeover, was_read_by_adopt};
 use crate::Result;
 use crate::node::certs::StagedCerts;
 use crate::node::disk::{self, Scratch, Staged};
 use crate::node::{
-    ManifestChange, ManifestDir, ManifestFile, PodPaths, RevisionDir, StagedChange, original, tree,
+    Author, ManifestChange, ManifestDir, ManifestFile, PodPaths, RevisionDir, StagedChange,
+    original, tree,
 };
 
 /// Whether an entry of a revision's directory is something other than its inputs.
@@ -162,10 +163,17 @@ impl<'a> StagedInstall<'a> {
 }
 
 /// Records that the set has adopted `live`, which it did not write, and leaves it as it is.
-pub fn adopt_in_place(paths: &PodPaths, live: &ManifestFile) -> Result<()> {
+pub fn adopt_in_place(
+    paths: &PodPaths,
+    live: &ManifestFile,
+    request: &InstallRequest,
+) -> Result<()> {
     let backup = paths.back_up(paths.manifest_name(), &live.bytes)?;
     paths.set_last_good(&backup)?;
-    original::record(paths, &backup)?;
+    // After a release that was called off, this is the set's own manifest.
+    if live.author != Author::Installer || was_read_by_adopt(live, request) {
+        original::record(paths, &backup)?;
+    }
     paths
         .stage(&paths.installed_marker(), paths.manifest_name().as_bytes())?
         .publish()

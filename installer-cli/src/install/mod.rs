@@ -274,7 +274,7 @@ impl Run<'_> {
             return Ok(false);
         }
         if file.author != Author::Installer || !self.paths.installed_marker().exists() {
-            commit::adopt_in_place(&self.paths, file)?;
+            commit::adopt_in_place(&self.paths, file, request)?;
         }
         let digest = live.annotation(annotation::DIGEST).unwrap_or(UNMANAGED);
         termination_message::write(

@@ -59,7 +59,9 @@ fn check_absent(paths: &PodPaths, request: Option<&InstallRequest>) -> Result<()
         let problem = "is a link that leads out of its directory, so it could not be kept; replace it by a copy of the file";
         return Err(refusal(paths, Reason::ManifestConflict, problem));
     }
-    if request.is_some_and(|request| request.replace_only) {
+    // The first install stopped after it had removed another pod's manifest.
+    let was_interrupted = paths.last_good()?.is_some() && !paths.installed_marker().exists();
+    if request.is_some_and(|request| request.replace_only) && !was_interrupted {
         let problem = "does not exist, and installPolicy is ReplaceOnly; put the node's manifest there, or take the node out of the selector";
         return Err(refusal(paths, Reason::ManifestMissing, problem));
     }
@@ -131,12 +133,16 @@ fn was_adopted(
     live: &ManifestFile,
     request: Option<&InstallRequest>,
 ) -> Result<bool> {
-    if let (Some(request), Some(pod)) = (request, &live.pod)
-        && request.adopted.contains(&pod.digest())
-    {
-        return Ok(true);
-    }
-    paths.is_last_good(&live.bytes)
+    Ok(
+        request.is_some_and(|request| was_read_by_adopt(live, request))
+            || paths.is_last_good(&live.bytes)?,
+    )
+}
+
+pub fn was_read_by_adopt(live: &ManifestFile, request: &InstallRequest) -> bool {
+    live.pod
+        .as_ref()
+        .is_some_and(|pod| request.adopted.contains(&pod.digest()))
 }
 
 fn describe_difference(paths: &PodPaths, live: &Manifest, new_pod: &Manifest) -> String {
@@ -263,6 +269,23 @@ mod tests {
         let newer = pod("web").edit(|pod| pod["spec"]["containers"][0]["image"] = "newer".into());
         node.write("web-pod.yaml", &newer.unwrap());
         assert_eq!(outcomes(), [Err(Reason::ManifestChanged); 2]);
+    }
+
+    #[test]
+    fn a_hand_over_that_was_interrupted_is_finished() {
+        let node = TestNode::set();
+        let replacing = || InstallRequest {
+            replace_only: true,
+            ..request()
+        };
+        node.paths
+            .set_last_good(&node.paths.back_up("web-pod.yaml", b"").unwrap())
+            .unwrap();
+        assert_eq!(takeover(&node, false, replacing()), Ok(Takeover::Routine));
+        assert_eq!(
+            takeover(&node, true, replacing()),
+            Err(Reason::ManifestMissing)
+        );
     }
 
     #[test]

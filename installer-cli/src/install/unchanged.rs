@@ -7,7 +7,7 @@ use installer_api::protocol::{InstallMode, InstallRequest, annotation};
 use super::bundle::Bundle;
 use super::commit::is_beside_inputs;
 use crate::Result;
-use crate::node::{PodPaths, RevisionDir};
+use crate::node::{PodPaths, RevisionDir, disk};
 
 /// `live` is the manifest that the kubelet has now.
 pub fn is_unchanged(
@@ -16,9 +16,7 @@ pub fn is_unchanged(
     live: &Manifest,
     request: &InstallRequest,
 ) -> Result<bool> {
-    // Such a manifest may be from an earlier set of this name, whose revisions and restarts mean nothing now.
-    let is_inherited =
-        request.mode == InstallMode::FirstInstall || !paths.installed_marker().exists();
+    let is_inherited = is_inherited(paths, request)?;
     let redeployed = bundle.redeployed.as_deref();
     if live.annotation(annotation::REDEPLOYED) != redeployed
         && !(is_inherited && redeployed.is_none())
@@ -49,6 +47,20 @@ pub fn is_unchanged(
         .is_at(&paths.resource_dir.join(&live_dir.name), is_beside_inputs)
 }
 
+/// Whether the live manifest was there before the set. It may be from an earlier set of this name, whose
+/// revisions and restarts mean nothing now.
+fn is_inherited(paths: &PodPaths, request: &InstallRequest) -> Result<bool> {
+    if request.mode == InstallMode::FirstInstall || !paths.installed_marker().exists() {
+        return Ok(true);
+    }
+    match paths.last_good()? {
+        Some(path) if path.starts_with(paths.backup_dir()) => {
+            Ok(disk::read(&path)? == disk::read(&paths.live_manifest())?)
+        }
+        _ => Ok(false),
+    }
+}
+
 /// The manifest's text, with nothing that tells which revision or install it is from.
 fn without_revision(pod: &Manifest, dir: &RevisionDir) -> String {
     let mut pod = pod.clone();
@@ -62,6 +74,7 @@ fn without_revision(pod: &Manifest, dir: &RevisionDir) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::install::commit::adopt_in_place;
     use crate::node::test_node::{TestNode, pod, request};
     use crate::node::tree::Tree;
 
@@ -130,5 +143,17 @@ mod tests {
             is_unchanged(&node.paths, &bundle, &live, &request()),
             Ok(true)
         );
+
+        adopt_in_place(
+            &node.paths,
+            node.manifests().main_file().unwrap(),
+            &request(),
+        )
+        .unwrap();
+        assert_eq!(
+            is_unchanged(&node.paths, &bundle, &live, &request()),
+            Ok(true)
+        );
+        assert!(!node.paths.adopted_link().exists());
     }
 }

@@ -46,6 +46,10 @@ impl Args {
         if let Some(absence) = lease::controller_absence(&api, &set).await {
             return Err(format!("{} was not changed, since {absence}", set.display_name()).into());
         }
+        if set.release_mode() == Some(UninstallMode::Restore) && !self.restore {
+            let resume = set.layout.plugin_command("resume");
+            return Err(format!("{} is being restored; add --restore to finish that, or call it off with `{resume}`", set.display_name()).into());
+        }
         let mut mode = UninstallMode::Keep;
         if self.restore {
             self.warn_of_losses(&api, &set).await?;
@@ -86,7 +90,10 @@ impl Args {
         let mut drops_changes = false;
         for (Request { node, .. }, found) in requests.iter().zip(found) {
             let warning = match found.first().and_then(|found| losses(set, found)) {
-                None => "no manifest was adopted there, so its pod stays as it is".into(),
+                None => {
+                    "it has no adopted manifest that can be put back, so its pod stays as it is"
+                        .into()
+                }
                 Some(fields) if fields.is_empty() => continue,
                 Some(fields) => {
                     drops_changes = true;
@@ -118,12 +125,7 @@ impl Args {
             if set.is_releasing() && left == 0 {
                 return Ok(());
             }
-            let is_called_off = set
-                .metadata
-                .annotations
-                .as_ref()
-                .is_none_or(|annotations| !annotations.contains_key(annotation::RELEASE));
-            if is_called_off {
+            if set.release_mode().is_none() {
                 return Err("the release was called off".into());
             }
             let degraded = set

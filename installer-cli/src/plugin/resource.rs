@@ -4,6 +4,7 @@ use installer_api::Revision;
 use installer_api::client::{Api, Collection};
 use installer_api::manifest::InputKind;
 use installer_api::protocol::Layout;
+use installer_api::protocol::{UninstallMode, annotation};
 use installer_api::resource::{OperatorKind, StaticPodSet, Status};
 use installer_api::text::object_name;
 
@@ -171,6 +172,16 @@ impl Resource {
             .clone()
             .unwrap_or_else(|| self.kind.api_resource().kind.to_lowercase());
         format!("{scope}/{}", self.name())
+    }
+
+    /// What a `release` that has not finished is to do with the pods.
+    pub fn release_mode(&self) -> Option<UninstallMode> {
+        let mode = self
+            .metadata
+            .annotations
+            .as_ref()?
+            .get(annotation::RELEASE)?;
+        serde_json::from_value(mode.as_str().into()).ok()
     }
 
     pub fn is_releasing(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use installer_api::manifest::{Values, substitute};
+use installer_api::manifest::{Values, items, substitute};
 use installer_api::resource::{FromNode, NodeField, Variable};
 use serde_json::{Map, Value};
 
@@ -23,6 +23,7 @@ pub fn fold(
     names: &[&str],
     nodes: &Nodes,
     existing: Vec<(String, Vec<String>)>,
+    old_template: &Value,
 ) -> Result<Folded, Vec<String>> {
     let first_new = existing.len();
     let mut folder = Folder {
@@ -40,10 +41,11 @@ pub fn fold(
             .filter_map(|rest| rest.split_once(')'));
         folder.taken.extend(references.map(|(name, _)| name.into()));
     }
-    let pod = folder.value(&Vec::from_iter(pods), "", "");
+    let mut pod = folder.value(&Vec::from_iter(pods), "", "");
     if !folder.inexpressible.is_empty() {
         return Err(folder.inexpressible);
     }
+    folder.keep_references(&mut pod, old_template);
     let variables = folder
         .variables
         .iter()
@@ -228,6 +230,32 @@ impl<'a> Folder<'a> {
         let flag = format!("{}=", flag_of(texts.first()?)?);
         let values: Option<Vec<&str>> = texts.iter().map(|text| text.strip_prefix(&flag)).collect();
         Some(format!("{flag}{}", self.variable(&values?, subject)))
+    }
+
+    /// Puts back each text of the `old` template whose variables happen to give every node the same.
+    fn keep_references(&self, new: &mut Value, old: &Value) {
+        match (new, old) {
+            (Value::String(new), Value::String(old))
+                if self.gives_back(old, &vec![new.as_str(); self.names.len()]) =>
+            {
+                new.clone_from(old);
+            }
+            (Value::Object(fields), _) => {
+                for (key, field) in fields {
+                    self.keep_references(field, &old[key]);
+                }
+            }
+            (Value::Array(list), _) => {
+                for item in list {
+                    for old_item in items(old) {
+                        if old_item["name"] == item["name"] {
+                            self.keep_references(item, old_item);
+                        }
+                    }
+                }
+            }
+            _ => {}
+        }
     }
 
     /// Text around a variable can make an escape of it, or a path that a value may not climb out of.

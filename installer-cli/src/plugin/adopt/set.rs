@@ -136,7 +136,11 @@ impl Adoption<'_> {
             .iter()
             .map(|source| source.node.as_deref().unwrap_or_default())
             .collect();
-        let folded = fold(pods, &names, self.nodes, existing).map_err(|fields| {
+        let old_template = self
+            .existing
+            .as_ref()
+            .map_or(&Value::Null, |set| &set["spec"]["template"]);
+        let folded = fold(pods, &names, self.nodes, existing, old_template).map_err(|fields| {
             format!(
                 "{} differ at {}. A variable can stand only for text or for an item of a list of text, so make \
                  these the same on every node first",

@@ -369,14 +369,16 @@ fn adopting_again_keeps_the_variables_that_still_fit() {
         |args: Value| json!({"containers": [{"name": "web", "image": "web:1", "args": args}]});
     let variables = json!([
         {"name": "NIC", "byNode": {"node-1": "eth1"}, "default": "eth0"},
+        {"name": "ZONE", "default": "a"},
         {"name": "LEVEL", "default": "2"},
     ]);
-    let template = json!({"spec": container(json!(["--interface=$(NIC)", "--v=$(LEVEL)"]))});
+    let template =
+        json!({"spec": container(json!(["--interface=$(NIC)", "--zone=$(ZONE)", "--v=$(LEVEL)"]))});
     let metadata = json!({"name": "web", "namespace": "demo"});
     let spec = json!({"nodeSelector": {}, "template": template, "variables": variables});
     let adopt_at_level = |level: u32| {
         let texts = [0, 1].map(|index| {
-            let args = json!([format!("--interface=eth{index}"), format!("--v={level}")]);
+            let args = json!([format!("--interface=eth{index}"), "--zone=a", format!("--v={level}")]);
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": container(args)}).to_string()
         });
         let adoption = Adoption {
@@ -399,8 +401,11 @@ fn adopting_again_keeps_the_variables_that_still_fit() {
     let (set, notes) = adopt_at_level(5);
     assert_eq!(
         set["spec"]["template"]["spec"],
-        container(json!(["--interface=$(NIC)", "--v=5"]))
+        container(json!(["--interface=$(NIC)", "--zone=$(ZONE)", "--v=5"]))
     );
-    assert_eq!(set["spec"]["variables"], json!([variables[0]]));
+    assert_eq!(
+        set["spec"]["variables"],
+        json!([variables[0], variables[1]])
+    );
     assert!(matches!(&notes[..], [note] if note.contains("LEVEL is dropped")));
 }

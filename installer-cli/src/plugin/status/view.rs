@@ -115,7 +115,8 @@ impl View {
             State::Unseen => style("waiting for the controller").yellow(),
             State::Rolling if spec["paused"] == true => style("paused").yellow(),
             State::Rolling if self.resource.is_releasing() => {
-                style("being released; run `release` again to finish, or `resume`").yellow()
+                style("being released, until `release` has finished or `resume` calls it off")
+                    .yellow()
             }
             State::Rolling => style("rolling out").yellow(),
         };
