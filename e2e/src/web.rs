@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use crate::json_api::sets_path;
 use installer_api::Revision;
+use installer_api::manifest::Manifest;
+use installer_api::protocol::annotation;
 use installer_api::protocol::names::{MANIFEST_DIR, RESOURCE_DIR};
 use installer_api::resource::{Condition, NodeStatus, Status};
 use serde_json::{Value, json};
@@ -230,6 +232,18 @@ impl<'a> Web<'a> {
             .cluster
             .on_node(&self.scene.cluster.nodes[index], RESOURCE_DIR)
             .join(format!("{}_{}", self.scene.namespace, self.name))
+    }
+
+    /// The manifest that the node's kubelet has now.
+    pub fn live(&self, index: usize) -> Manifest {
+        Manifest::parse(&std::fs::read(self.manifest(index)).unwrap()).unwrap()
+    }
+
+    /// The directory that the node's pod mounts as its volume `config`.
+    pub fn config_dir(&self, index: usize) -> PathBuf {
+        self.directory(index)
+            .join(self.live(index).annotation(annotation::DIRECTORY).unwrap())
+            .join("volumes/config")
     }
 
     /// Takes the lock that the node's installers need, so that the next one starts and waits.

@@ -8,7 +8,7 @@ use e2e::process::{Ran, Run};
 use e2e::scene::Scene;
 use e2e::web::Web;
 use e2e::{image, stays, wait_until};
-use installer_api::manifest::{Manifest, documents, items, to_yaml};
+use installer_api::manifest::{documents, items, to_yaml};
 use installer_api::protocol::annotation;
 use serde_json::{Value, json};
 
@@ -291,7 +291,7 @@ fn a_critical_pod_with_no_network_probe_falls_back_on_its_node(scene: &Scene) {
         web.installers().contains(&"installer-2-node-0".into())
     });
     drop((controller, lock));
-    let live = || Manifest::parse(&std::fs::read(web.manifest(0)).unwrap()).unwrap();
+    let live = || web.live(0);
     wait_until("the node to fall back alone", || {
         live().annotation(annotation::FALLBACK_FOR).is_some()
     });

@@ -6,7 +6,6 @@ use e2e::process::Run;
 use e2e::scene::Scene;
 use e2e::web::Web;
 use e2e::{image, stays, wait_until};
-use installer_api::manifest::Manifest;
 use installer_api::protocol::annotation;
 use serde_json::{Value, json};
 
@@ -36,15 +35,9 @@ fn hurried(seconds: u32, mut spec: Value) -> Value {
     spec
 }
 
-fn live(web: &Web, index: usize) -> Manifest {
-    Manifest::parse(&std::fs::read(web.manifest(index)).unwrap()).unwrap()
-}
-
 /// The page of the node's running pod. Removing it makes the pod unready.
 fn index_page(web: &Web, index: usize) -> std::path::PathBuf {
-    web.directory(index)
-        .join(live(web, index).annotation(annotation::DIRECTORY).unwrap())
-        .join("volumes/config/index.html")
+    web.config_dir(index).join("index.html")
 }
 
 fn a_crashing_pod_falls_back_and_no_other_node_is_tried(scene: &Scene) {
@@ -62,7 +55,7 @@ fn a_crashing_pod_falls_back_and_no_other_node_is_tried(scene: &Scene) {
         (
             node.current(),
             node.last_fallback_count,
-            live(&web, 0).annotation(annotation::FALLBACK_FOR)
+            web.live(0).annotation(annotation::FALLBACK_FOR)
         ),
         (Some(1), Some(1), Some("2"))
     );
@@ -105,7 +98,7 @@ fn halt_leaves_the_pod_and_auto_halts_when_data_is_at_risk(scene: &Scene) {
     miss_deadline(2);
     web.await_degraded("Halted", "its new pod to become Ready");
     stays("the pod is left as it is", 2, || {
-        live(&web, 0).revision() == Some(2)
+        web.live(0).revision() == Some(2)
     });
     // A halted pod that recovers by itself is done.
     std::fs::write(index_page(&web, 0), "late").unwrap();
@@ -123,7 +116,7 @@ fn halt_leaves_the_pod_and_auto_halts_when_data_is_at_risk(scene: &Scene) {
     web.patch(json!({"onFailure": "Auto", "template": {"spec": {"containers": [container], "volumes": volumes}}}));
     miss_deadline(3);
     web.await_degraded("Halted", "going back could harm its data");
-    assert_eq!(live(&web, 0).revision(), Some(3));
+    assert_eq!(web.live(0).revision(), Some(3));
 }
 
 fn s09_an_installer_is_withdrawn_when_another_node_fails(scene: &Scene) {
@@ -141,7 +134,7 @@ fn s09_an_installer_is_withdrawn_when_another_node_fails(scene: &Scene) {
     });
     drop(lock);
     stays("it is not restarted", 4, || {
-        live(&web, 1).revision() == Some(1) && live(&web, 2).revision() == Some(1)
+        web.live(1).revision() == Some(1) && web.live(2).revision() == Some(1)
     });
     assert_eq!(web.node(1).waiting_for.unwrap(), "node-0 to be available");
     std::fs::write(page, "two").unwrap();
@@ -237,7 +230,7 @@ fn s24_an_old_pod_that_will_not_stop_is_named(scene: &Scene) {
         "node-0: revision 2: waited 2s for its old pod to stop",
     );
     assert_eq!(
-        (web.node(1).target(), live(&web, 1).revision()),
+        (web.node(1).target(), web.live(1).revision()),
         (None, Some(1))
     );
     on_node(format!("umount {busy}"));
@@ -371,7 +364,7 @@ fn the_monitor_decides_on_the_node_and_falls_back(scene: &Scene) {
     });
     drop((controller, lock));
     wait_until("the node to fall back alone", || {
-        live(&web, 1).annotation(annotation::FALLBACK_FOR).is_some()
+        web.live(1).annotation(annotation::FALLBACK_FOR).is_some()
     });
     let _controller = scene.controller();
     web.await_degraded("OperandFailedFallback", "it printed: unknown flag");
@@ -388,7 +381,7 @@ fn the_monitor_survives_a_reboot(scene: &Scene) {
         20,
         json!({"template": {"spec": {"containers": [crashing]}}}),
     ));
-    wait_until("the write", || live(&web, 2).revision() == Some(2));
+    wait_until("the write", || web.live(2).revision() == Some(2));
     drop(controller);
     wait_until("the installer to end", || {
         scene.get(&format!("pods/{}-installer-2-node-2", web.name))["status"]["phase"]
@@ -398,7 +391,7 @@ fn the_monitor_survives_a_reboot(scene: &Scene) {
     scene.cluster.control_plane.stop("kube-apiserver");
     kubelets.power_on("node-2");
     wait_until("the fallback, with no API server", || {
-        live(&web, 2).annotation(annotation::FALLBACK_FOR).is_some()
+        web.live(2).annotation(annotation::FALLBACK_FOR).is_some()
     });
     // A kubelet that has not heard from the API server since it started acts on no changed manifest.
     stays("the kubelet ignores it", 3, || web.page(2).is_none());
@@ -492,7 +485,7 @@ fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) 
     cluster.kubelets().set_kubelet("node-0", false);
     drop(locks);
     wait_until("both writes", || {
-        live(&web, 1).revision() == Some(2) && live(&other, 0).revision() == Some(2)
+        web.live(1).revision() == Some(2) && other.live(0).revision() == Some(2)
     });
     assert_eq!(other.node(0).current(), Some(1));
     cluster.control_plane.stop("kube-apiserver");
@@ -501,7 +494,7 @@ fn s23_s29_an_api_outage_causes_no_fallback_and_no_early_success(scene: &Scene) 
         "no fallback, though the outage outlasts the monitors' deadlines",
         90,
         || {
-            [live(&web, 1), live(&other, 0), live(&client, 2)]
+            [web.live(1), other.live(0), client.live(2)]
                 .iter()
                 .all(|pod| pod.revision() == Some(2))
         },

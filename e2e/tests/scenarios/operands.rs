@@ -10,7 +10,7 @@ use e2e::process::{Run, shell};
 use e2e::scene::Scene;
 use e2e::web::Web;
 use e2e::{stays, tools, wait_for, wait_until};
-use installer_api::manifest::{Manifest, items};
+use installer_api::manifest::items;
 use installer_api::protocol::names::MANIFEST_DIR;
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
@@ -225,7 +225,7 @@ fn the_only_api_server_is_rolled_and_undoes_a_bad_flag_alone(scene: &Scene) {
 
     server.patch(json!({"progressDeadlineSeconds": 3000}));
     set_extra_flag(&server, "--no-such-flag");
-    let live = || Manifest::parse(&std::fs::read(server.manifest(0)).unwrap()).unwrap();
+    let live = || server.live(0);
     wait_until("the outage", || scene.kube.try_get("/version").is_err());
     wait_until("the fallback", || live().revision() == Some(2));
     let degraded = server.await_degraded("OperandFailedFallback", "node-0: revision 3");

@@ -7,7 +7,6 @@ use e2e::process::Run;
 use e2e::scene::Scene;
 use e2e::web::Web;
 use e2e::{stays, wait_for, wait_until};
-use installer_api::manifest::Manifest;
 use installer_api::protocol::annotation;
 use installer_api::resource::RevisionPhase;
 use serde_json::{Value, json};
@@ -28,14 +27,8 @@ fn crashable(web: &Web) -> Value {
     web.container_running("until [ -e /config/crash ]; do sleep 0.2; done; exit 1")
 }
 
-fn live(web: &Web, index: usize) -> Manifest {
-    Manifest::parse(&std::fs::read(web.manifest(index)).unwrap()).unwrap()
-}
-
 fn crash_file(web: &Web, index: usize) -> std::path::PathBuf {
-    web.directory(index)
-        .join(live(web, index).annotation(annotation::DIRECTORY).unwrap())
-        .join("volumes/config/crash")
+    web.config_dir(index).join("crash")
 }
 
 fn container_status(web: &Web, index: usize) -> Value {
@@ -108,7 +101,7 @@ fn a_pod_that_fails_after_its_rollout_is_rolled_back_everywhere(scene: &Scene) {
     );
     assert!(
         status.is_condition_true("Stalled")
-            && (0..3).all(|index| live(&web, index).revision() == Some(1))
+            && (0..3).all(|index| web.live(index).revision() == Some(1))
     );
     for status in web.statuses(&history) {
         assert!(status.available_nodes >= Some(2), "{status:?}");
@@ -272,7 +265,7 @@ fn the_monitor_alone_undoes_a_late_crash_and_a_refusal(scene: &Scene) {
         });
         drop((controller, lock));
         wait_until("the node to fall back alone", || {
-            live(&web, 2).annotation(annotation::FALLBACK_FOR) == Some(revision)
+            web.live(2).annotation(annotation::FALLBACK_FOR) == Some(revision)
         });
         wait_until("the old pod", || web.page(2).as_deref() == Some("one"));
         controller = scene.controller();

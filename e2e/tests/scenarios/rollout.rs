@@ -8,7 +8,7 @@ use e2e::proxy::Proxy;
 use e2e::scene::Scene;
 use e2e::web::Web;
 use e2e::{image, stays, wait_for, wait_until};
-use installer_api::manifest::{Manifest, documents, items};
+use installer_api::manifest::{documents, items};
 use installer_api::resource::{OperatorKind, Status};
 use serde_json::json;
 
@@ -324,12 +324,7 @@ fn s22_a_burst_of_revisions_starts_only_the_last(scene: &Scene) {
     // Each is written before the next is published, all while the old pod is stopping.
     for revision in 2..=4 {
         web.publish(&revision.to_string());
-        wait_until("the write", || {
-            Manifest::parse(&std::fs::read(web.manifest(1)).unwrap())
-                .unwrap()
-                .revision()
-                == Some(revision)
-        });
+        wait_until("the write", || web.live(1).revision() == Some(revision));
     }
     assert_eq!(
         web.page(1).as_deref(),
